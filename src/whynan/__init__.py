@@ -1,0 +1,21 @@
+"""whynan names the line where a NaN was born, and says why."""
+
+from __future__ import annotations
+
+import importlib
+
+TYPE_CHECKING = False  # importing typing would add to the start-up of every watched process
+if TYPE_CHECKING:
+    from whynan.api import watch
+    from whynan.finding import Finding, NonFiniteError
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "NonFiniteError", "watch"]
+
+_HOMES = {"Finding": "finding", "NonFiniteError": "finding", "watch": "api"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'whynan' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"whynan.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Show reports. Rendering reads findings only, so a saved report looks the same as a live one."""
