@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Finding", "NonFiniteError", "watch"]
 
-_HOMES = {"Finding": "finding", "NonFiniteError": "finding", "watch": "api"}
+_HOMES = {"Finding": "finding", "NonFiniteError": "finding", "watch": "api", "load_ipython_extension": "notebook"}
 
 
 def __getattr__(name: str) -> object:

@@ -53,6 +53,8 @@ class Session:
         self.rank: int | None = None
         # Adapters' hooks on each new finding, such as naming the NumPy line that made a bad input.
         self.annotators: list[Callable[[Finding], None]] = []
+        self.debugger: Callable[[Diagnosis], None] | None = None
+        self._latest: Diagnosis | None = None
         self._by_signature: dict[Hashable, Finding] = {}
         self._failures_in_a_row = 0
         self._published_at = 0.0
@@ -116,6 +118,8 @@ class Session:
             from whynan.pipeline import examine
 
             diagnosis = examine(build, seen, self.history, with_fixes=with_fixes)
+        if self.debugger or self.options.capsule:
+            self._latest = diagnosis
         return diagnosis
 
     def known(self, signature: Hashable) -> Finding | None:
@@ -145,6 +149,7 @@ class Session:
         finding = self._record(finding, "stop", None)
         self.report.stopped = True
         self.flush()
+        self._debug()
         return finding
 
     def absorb(self, inner: Report) -> None:
@@ -165,6 +170,8 @@ class Session:
             for annotate in self.annotators:
                 with self.guard("adding detail to a finding"):
                     annotate(finding)
+            if self.options.capsule and not any(other.capsule for other in findings):
+                self._save_capsule(finding, self.options.capsule)
             if len(findings) < _MAX_FINDINGS or action == "stop":
                 findings.append(finding)
         else:
@@ -176,9 +183,27 @@ class Session:
             self._by_signature[signature] = finding
         return finding
 
+    def _save_capsule(self, finding: Finding, folder: str) -> None:
+        with self.guard("saving the capsule"):
+            from whynan import capsule
+
+            trace = self._latest.trace if self._latest else None
+            try:
+                capsule.save(folder, finding, trace, self.history)
+            except (OSError, InputError) as error:
+                self.warn(f"the capsule was not saved: {getattr(error, 'strerror', None) or error}")
+            else:
+                finding.capsule = folder
+
+    def _debug(self) -> None:
+        if self.debugger and self._latest:
+            with self.guard("debugging"):
+                self.debugger(self._latest)
+
     def _stop(self, finding: Finding) -> NoReturn:
         swallowed, self.report.stopped = self.report.stopped, True
         self.flush()
+        self._debug()
         if not self.exits:
             raise NonFiniteError(finding)
         if swallowed:  # a bare `except` caught the first Stop, and would catch this one

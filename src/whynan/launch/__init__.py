@@ -1,0 +1,1 @@
+"""`whynan run`: a supervisor starts the command, and each Python process in it watches itself."""

@@ -1,0 +1,84 @@
+"""The watched process's side of `whynan run`. It leaves its report in the supervisor's spool folder."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from types import TracebackType
+
+from whynan.finding import Report
+from whynan.session import Options, Session
+from whynan.source import is_own_file
+from whynan.storage import write_json
+from whynan.watcher import Watcher
+
+
+def start() -> None:
+    _Child(Path(os.environ["WHYNAN_SPOOL"]), Options(**json.loads(os.environ["WHYNAN_OPTIONS"])))
+
+
+class _Child:
+    def __init__(self, spool: Path, options: Options) -> None:
+        self._spool = spool
+        self._name_report()
+        self._finished = False
+        self._session = Session(options, self._publish, exits=True)
+        if options.pdb:
+            from whynan.launch.debugger import debug
+
+            self._session.debugger = debug
+        self._watcher = Watcher(self._session)
+        self._watcher.start()
+        if options.keep_nans:
+            from whynan.keeping import keep_nans
+
+            self._keeping = keep_nans()
+            self._keeping.__enter__()
+        self._print_exception, sys.excepthook = sys.excepthook, self._on_exception
+        atexit.register(self._on_exit)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._on_fork)
+
+    def _name_report(self) -> None:
+        self._path = self._spool / f"{time.time_ns()}-{os.getpid()}.json"
+
+    def _publish(self, report: Report) -> None:
+        if report.watched or report.warnings or report.findings:
+            write_json(self._path, report)
+
+    def _on_fork(self) -> None:
+        self._name_report()
+        self._session.report = Report(steps=self._session.steps, watched=self._session.report.watched)
+
+    def _on_exception(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        self._print_exception(kind, error, _hide_own_frames(error))
+        self._finish(error)
+
+    def _on_exit(self) -> None:
+        self._finish(getattr(sys, "last_value", None))  # set when the program replaced our excepthook
+
+    def _finish(self, error: BaseException | None) -> None:
+        if not self._finished:
+            self._finished = True
+            self._watcher.finish(error)
+
+
+def _hide_own_frames(error: BaseException) -> TracebackType | None:
+    """Unlink whynan's wrappers, so that the traceback reads as it does without whynan."""
+    kept: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        if not is_own_file(entry.tb_frame.f_code.co_filename):
+            kept.append(entry)
+        elif len(kept) >= 2 and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
+            del kept[-2:]  # the detour by which a PyTorch function reaches a mode, which then calls it again
+        entry = entry.tb_next
+    head = None
+    for entry in reversed(kept):
+        entry.tb_next, head = head, entry
+    error.__traceback__ = head
+    return head
