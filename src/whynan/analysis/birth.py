@@ -1,0 +1,116 @@
+"""One birth with its operands at hand, and the words to speak of them."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from whynan.analysis.numbers import Index, broadcast_index, first, scalar, show_index
+from whynan.finding import Location
+from whynan.trace import Op, Value
+from whynan.vocabulary import ELEMENTWISE
+
+if TYPE_CHECKING:
+    from whynan.trace import Array
+
+_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.Mod: "mod"}
+_ROLES = {
+    "div": ("the numerator", "the divisor"),
+    "mod": ("the numerator", "the divisor"),
+    "pow": ("the base", "the exponent"),
+}
+_MAX_NAME = 48
+
+
+@dataclass
+class Birth:
+    op: Op
+    value: Value
+    born: Array
+    arrays: dict[Value, Array]
+
+    @property
+    def index(self) -> Index:
+        """The element that stands for all that were born."""
+        return first(self.born)
+
+    @property
+    def result(self) -> float:
+        return scalar(self.arrays[self.value][self.index])
+
+    def array(self, position: int) -> Array | None:
+        if position >= len(self.op.inputs):
+            return None
+        operand = self.op.inputs[position]
+        return self.arrays.get(operand) if isinstance(operand, Value) else np.asarray(operand)
+
+    def index_in(self, position: int) -> Index | None:
+        array = self.array(position)
+        return None if array is None else broadcast_index(self.index, array.shape)
+
+    def at(self, position: int) -> float | None:
+        """The operand's element that went into the born one, for an elementwise op."""
+        array, index = self.array(position), self.index_in(position)
+        return None if array is None or index is None else scalar(array[index])
+
+    def name(self, position: int) -> str:
+        """The operand as the user wrote it, or else by its role."""
+        if written := written_operands(self.op)[position : position + 1]:
+            return written[0]
+        roles = _ROLES.get(self.op.name, ("the argument",) if len(self.op.inputs) == 1 else ())
+        return roles[position] if position < len(roles) else f"operand {position + 1}"
+
+    def element(self, position: int) -> str:
+        name, index = self.name(position), show_index(self.index_in(position) or ())
+        if name.isidentifier():
+            return f"`{name}{index}`"
+        name = name if name.startswith(("the ", "operand ")) else f"`{name}`"
+        return f"{name} at {index}" if index else name
+
+
+def place(op: Op, beside: Op | None = None) -> str:
+    """ " on line 30", with the file too if it is not that of `beside`."""
+    if op.location is None:
+        return ""
+    if beside and beside.location and beside.location.file != op.location.file:
+        return f" at {op.location.file}:{op.location.line}"
+    return f" on line {op.location.line}"
+
+
+def expression_at(location: Location | None) -> ast.AST | None:
+    """The syntax of the underlined span."""
+    if location is None or location.source is None or location.column is None or location.end_column is None:
+        return None
+    last_line_start = location.source.rfind("\n") + 1
+    text = location.source[location.column : last_line_start + location.end_column]
+    for candidate in (f"({text})", text):
+        try:
+            statement = ast.parse(candidate).body[0]
+        except (SyntaxError, ValueError, IndexError):
+            continue
+        return statement.value if isinstance(statement, ast.Expr) else statement
+    return None
+
+
+def written_operands(op: Op) -> list[str]:
+    """The source text of each operand, if the underlined expression is this very op; otherwise nothing."""
+    node = expression_at(op.location) if op.name in ELEMENTWISE and op.forward is None else None
+    nodes: list[ast.expr] = []
+    if isinstance(node, ast.BinOp) and _OPERATORS.get(type(node.op)) == op.name:
+        nodes = [node.left, node.right]
+    elif isinstance(node, ast.AugAssign) and _OPERATORS.get(type(node.op)) == op.name:
+        nodes = [node.target, node.value]
+    elif isinstance(node, ast.Call):
+        function = node.func
+        called = function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+        if called.replace("arc", "a").rstrip("_") in (op.name, f"{op.name}ide", f"{op.name}er"):
+            is_method = isinstance(function, ast.Attribute) and len(node.args) < len(op.inputs)
+            nodes = [function.value, *node.args] if isinstance(function, ast.Attribute) and is_method else node.args
+    texts = [ast.unparse(operand) for operand in nodes]
+    swapped = len(nodes) == 2 and isinstance(nodes[0], ast.Constant) and isinstance(op.inputs[0], Value)
+    if swapped and op.name in ("add", "mul"):  # `2 * x` runs as `x * 2`
+        texts.reverse()
+    return texts if len(texts) == len(op.inputs) and all(len(text) <= _MAX_NAME for text in texts) else []

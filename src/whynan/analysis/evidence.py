@@ -1,0 +1,147 @@
+"""Turn arrays and paths into the small, plain parts of a finding."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from whynan.analysis.birth import Birth
+from whynan.analysis.graph import ancestors
+from whynan.analysis.numbers import Taint, is_float
+from whynan.analysis.runs import Survey
+from whynan.finding import Elements, Hop, Operand, Picture
+from whynan.trace import Symptom, Trace, Value
+from whynan.vocabulary import ELEMENTWISE
+
+if TYPE_CHECKING:
+    from whynan.trace import Array
+
+_GRID = 32
+_MAX_INDICES = 8
+_MAX_SAMPLES = 64
+_MAX_PICTURES = 4
+_PICTURE_SIDE = 48
+
+
+def label(array: Array, born: Array) -> str:
+    values, count = array[born], int(born.sum())
+    kinds = {"NaN": np.isnan(values).any(), "inf": (values == np.inf).any(), "-inf": (values == -np.inf).any()}
+    kind = " or ".join(name for name, present in kinds.items() if present) or "infinite"
+    if array.size == 1:
+        return f"this is {kind}"
+    return f"{count} of {array.size} values {'is' if count == 1 else 'are'} {kind}"
+
+
+def elements(value: Value, born: Array) -> Elements:
+    flat = np.flatnonzero(born)
+    indices = [[int(i) for i in np.unravel_index(position, born.shape)] for position in flat[:_MAX_INDICES]]
+    table = born.reshape(born.shape[0] if born.ndim > 1 else 1, -1)
+    grid = [
+        [round(float(cell.mean()), 4) or float(cell.any()) * 1e-4 for cell in _split(band, axis=1)]
+        for band in _split(table, axis=0)
+    ]
+    return Elements(list(born.shape), value.dtype, len(flat), indices, grid)
+
+
+def _split(table: Array, axis: int) -> list[Array]:
+    return np.array_split(table, min(_GRID, table.shape[axis]), axis=axis)
+
+
+def operands(birth: Birth) -> list[Operand]:
+    if birth.op.name not in ELEMENTWISE:
+        return []
+    found = []
+    for position, operand in enumerate(birth.op.inputs):
+        element, index = birth.at(position), birth.index_in(position)
+        if isinstance(operand, Value) and element is not None and index is not None:
+            found.append(Operand(birth.name(position), list(operand.shape), operand.dtype, list(index), element))
+    return found
+
+
+def samples(trace: Trace, value: Value, born: Array) -> list[int]:
+    """The rows of the batch that hold a born element. Nothing, unless the first axis is clearly the batch."""
+    if not born.ndim or born.shape[0] != trace.batch_size or trace.batch_size == 1:
+        return []
+    batched = ancestors([value], lambda other: bool(other.shape) and other.shape[0] % len(born) == 0)
+    if not any(map(_is_input, batched)):  # a weight can have as many rows as the batch, by chance
+        return []
+    rows = np.flatnonzero(born.reshape(len(born), -1).any(axis=1))
+    return [] if len(rows) == len(born) else rows[:_MAX_SAMPLES].tolist()
+
+
+def _is_input(value: Value) -> bool:
+    if value.producer:
+        return value.producer.phase == "input" or value.producer.name == "index"
+    return value.source is not None and value.source.role == "data"
+
+
+def image_batch(trace: Trace) -> Value | None:
+    """The first value that is shaped like a batch of images."""
+    values = (value for op in trace.ops if op.phase == "forward" for value in op.operands)
+    for value in itertools.islice(values, 16):
+        shape = value.shape
+        is_weight = value.source is not None and value.source.role != "data"
+        if len(shape) == 4 and shape[0] == trace.batch_size and is_float(value.dtype) and not is_weight:
+            channels_first = shape[1] in (1, 3) and min(shape[2:]) >= 8
+            if channels_first or (shape[3] in (1, 3) and min(shape[1:3]) >= 8):
+                return value
+    return None
+
+
+def pictures(batch: Array, rows: list[int]) -> list[Picture]:
+    if batch.shape[1] in (1, 3):
+        batch = batch.transpose(0, 2, 3, 1)
+    stride = math.ceil(max(batch.shape[1:3]) / _PICTURE_SIDE)
+    small = batch[rows[:_MAX_PICTURES], ::stride, ::stride].astype(np.float64)
+    return [Picture(row, np.round(image, 3).tolist()) for row, image in zip(rows, small, strict=False)]
+
+
+def hops(path: list[Value], seen: Survey) -> list[Hop]:
+    """The birth, and each later op where the kind of value or the phase changes."""
+    found: list[Hop] = []
+    for value in path:
+        op, taint = value.producer, seen.taints.get(value)
+        if op is None or taint is None:
+            continue
+        previous = found[-1] if found else None
+        if previous is None or (previous.result == "NaN") != (taint is Taint.NAN) or previous.phase != op.phase:
+            named = op.forward or op
+            found.append(Hop(named.name, taint.value, op.phase, op.location or named.location, named.module))
+    return found[:4]
+
+
+_NOUNS = {"loss": "loss", "gradient": "gradient", "weight": "weight tensor", "output": "output"}
+
+
+def reached(trace: Trace, seen: Survey) -> str:
+    """Everything that the value spoiled, such as "the loss, all 8 gradients"."""
+    parts = []
+    for kind, noun in _NOUNS.items():
+        every = [symptom for symptom in trace.symptoms if symptom.kind == kind and symptom.value in seen.order]
+        bad = [symptom for symptom in every if seen.shows(symptom)]
+        if bad and kind in ("loss", "output"):
+            parts.append(f"the {noun}")
+        elif len(bad) == 1 and bad[0].name:
+            parts.append(f"the {noun} `{bad[0].name}`" if kind == "weight" else f"the gradient of `{bad[0].name}`")
+        elif bad:
+            share = f"{len(bad)} of {len(every)}" if len(bad) < len(every) else f"all {len(every)}"
+            parts.append(f"{share} {noun}s" if len(every) > 1 else f"the {noun}")
+    parts += [s.name or "the program's error" for s in trace.symptoms if s.kind == "exception" and seen.shows(s)][:1]
+    return ", ".join(parts)
+
+
+def outcome(symptom: Symptom, seen: Survey) -> str:
+    """The end of a title: "made the loss NaN"."""
+    kind = "NaN" if seen.taints[symptom.value] is Taint.NAN else "infinite"
+    if symptom.kind == "exception":
+        return "led to the program's error"
+    subjects = {
+        "loss": "the loss",
+        "gradient": "the gradients",
+        "weight": "the weights",
+        "output": "the model's output",
+    }
+    return f"made {subjects[symptom.kind]} {kind}"

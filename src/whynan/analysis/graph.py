@@ -1,0 +1,56 @@
+"""Walks over a trace's values."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from whynan.trace import Op, Trace, Value
+
+
+def ancestors(starts: Iterable[Value], through: Callable[[Value], bool] = lambda value: True) -> Iterator[Value]:
+    """The starts and what they were computed from, nearest first, passing only values that `through` accepts."""
+    seen = dict.fromkeys(starts)
+    queue = deque(seen)
+    while queue:
+        value = queue.popleft()
+        yield value
+        for operand in value.producer.operands if value.producer else ():
+            if operand not in seen and through(operand):
+                seen[operand] = None
+                queue.append(operand)
+
+
+class Readers:
+    """The trace's edges in the forward direction."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._readers: dict[Value, list[Op]] = defaultdict(list)
+        for op in trace.ops:
+            for operand in op.operands:
+                self._readers[operand].append(op)
+
+    def of(self, value: Value) -> list[Op]:
+        return self._readers.get(value, [])
+
+    def spread(self, start: Value, through: Callable[[Value], bool]) -> dict[Value, Value | None]:
+        """Each value that `start` reaches, nearest first, with the one before it."""
+        before: dict[Value, Value | None] = {start: None}
+        queue = deque([start])
+        while queue:
+            value = queue.popleft()
+            for output in (output for op in self.of(value) for output in op.outputs):
+                if output not in before and through(output):
+                    before[output] = value
+                    queue.append(output)
+        return before
+
+    def path(self, start: Value, ends: Collection[Value], through: Callable[[Value], bool]) -> list[Value]:
+        """A shortest path from `start` to any of `ends`, with both; empty if there is none."""
+        before = self.spread(start, through)
+        value = next((value for value in before if value in ends), None)
+        path = []
+        while value is not None:
+            path.append(value)
+            value = before[value]
+        return path[::-1]

@@ -1,0 +1,108 @@
+"""Read the run's history: did things grow until they overflowed, and from when?"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from whynan.analysis.numbers import show
+from whynan.finding import Trend
+from whynan.history import History, StepStats
+
+_LOSS_GROWTH = 50
+_GRADIENT_GROWTH = 1000
+_WEIGHT_GROWTH = 10
+_RECENT_STEPS = 10
+
+Series = list[tuple[int, float]]
+
+
+@dataclass
+class Growth:
+    onset: int
+    sentence: str
+    leader: str | None
+
+
+def find_growth(history: History, step: int) -> Growth | None:
+    """The failing step's own loss and gradient are left out, as one outlier in its batch would make them large."""
+    entries = history.entries
+    loss = _series([stats for stats in entries if stats.step < step], "loss")
+    gradient = _series([stats for stats in entries if stats.step < step], "gradient_norm")
+    weights = _series(entries, "weight_norm")
+    if _ratio(loss) >= _LOSS_GROWTH:
+        name, series = "loss", loss
+    elif _ratio(gradient) >= _GRADIENT_GROWTH and (not weights or _ratio(weights) >= 1.5):
+        name, series = "gradient norm", gradient
+    elif _surged(weights) and (len(loss) < 2 or _ratio(loss) >= 2):
+        name, series = "weight norm", weights
+    else:
+        return None
+    onset, calm = _last_calm(series)
+    last_step, last = max(series[-3:], key=lambda point: point[1])
+    sentence = f"the {name} grew from {show(calm)} in step {onset} to {show(last)} in step {last_step}"
+    rate = next((stats.learning_rate for stats in entries if stats.step >= onset), None)
+    if rate:
+        sentence += f". The learning rate was {show(rate)} when it began"
+    return Growth(onset, sentence + ".", _leader(history, onset))
+
+
+def trend(history: History, growth: Growth | None) -> Trend | None:
+    entries = history.entries
+    if not entries:
+        return None
+    return Trend(
+        steps=[stats.step for stats in entries],
+        loss=[_plain(stats.loss) for stats in entries],
+        gradient_norm=[_plain(stats.gradient_norm) for stats in entries],
+        weight_norm=[_plain(stats.weight_norm) for stats in entries],
+        learning_rate=[_plain(stats.learning_rate) for stats in entries],
+        onset=growth and growth.onset,
+        leader=growth and growth.leader,
+    )
+
+
+def _plain(number: float | None) -> float | None:
+    return None if number is None else float(number)
+
+
+def _series(entries: list[StepStats], name: str) -> Series:
+    points = ((stats.step, getattr(stats, name)) for stats in entries)
+    return [(step, abs(float(value))) for step, value in points if value is not None and math.isfinite(value)]
+
+
+def _baseline(series: Series) -> float:
+    start = [value for _, value in series[: 5 if len(series) >= 15 else 1]]
+    return max(start[0], statistics.median(start)) or min((value for _, value in series if value), default=1.0)
+
+
+def _ratio(series: Series) -> float:
+    return max(value for _, value in series[-3:]) / _baseline(series) if series else 0.0
+
+
+def _surged(weights: Series) -> bool:
+    """Healthy weights can grow a long way from a start near 0, but not in a few steps and not to a large norm."""
+    recent = [value for _, value in weights[-_RECENT_STEPS:]]
+    return len(recent) >= 2 and recent[-1] >= _WEIGHT_GROWTH * max(recent[0], 3.0)
+
+
+def _last_calm(series: Series) -> tuple[int, float]:
+    ceiling = 2 * _baseline(series)
+    usual = statistics.median([value for _, value in series if value <= ceiling])
+    position = max(i for i, (_, value) in enumerate(series) if value <= 2 * usual)
+    while position and series[position - 1][1] < series[position][1]:
+        position -= 1
+    return series[position]
+
+
+def _leader(history: History, onset: int) -> str | None:
+    """The parameter that had gained most by the time that the weights' norm had doubled."""
+    entries = [s for s in history.entries if s.step >= onset and len(s.layer_norms) == len(history.layers) > 1]
+    entries = [stats for stats in entries if stats.weight_norm and math.isfinite(stats.weight_norm)]
+    if len(entries) < 2:
+        return None
+    start = entries[0]
+    doubled = next((s for s in entries if (s.weight_norm or 0) >= 2 * (start.weight_norm or 0)), entries[-1])
+    gains = [now - before for now, before in zip(doubled.layer_norms, start.layer_norms, strict=True)]
+    return history.layers[gains.index(max(gains))]

@@ -1,0 +1,88 @@
+"""Small numeric helpers that hold for every dtype."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from whynan.trace import Array
+
+Index = tuple[int, ...]
+
+
+class Taint(Enum):
+    """The worst that an array holds."""
+
+    NAN = "NaN"
+    PLUS = "inf"
+    MINUS = "-inf"
+    BOTH = "±inf"
+
+
+def ordinary(array: Any) -> Array:
+    """The array in a dtype that NumPy itself computes with, which bfloat16 and float8 are not."""
+    array = np.asarray(array)
+    return array if array.dtype.isbuiltin == 1 or array.dtype.kind in "biuc" else array.astype(np.float32)
+
+
+def taint_of(array: Array) -> Taint | None:
+    if array.size == 0 or array.dtype.kind not in "fc":
+        return None
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag])
+    high = array.max()  # unlike some frameworks' kernels, NumPy's max keeps a NaN
+    if np.isnan(high):
+        return Taint.NAN
+    plus, minus = high == math.inf, array.min() == -math.inf
+    return Taint.BOTH if plus and minus else Taint.PLUS if plus else Taint.MINUS if minus else None
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
+
+
+def limits(dtype: str) -> Any:
+    """`finfo` of a floating-point dtype, and of float64 for any other."""
+    if dtype in ("float16", "float32", "float64", "complex64", "complex128"):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(getattr(ml_dtypes, dtype)) if hasattr(ml_dtypes, dtype) else np.finfo("float64")
+
+
+def peak(array: Array | float) -> float:
+    """The largest finite magnitude."""
+    magnitudes = np.abs(np.asarray(array)).astype(np.float64, copy=False)
+    return float(magnitudes.max(initial=0.0, where=np.isfinite(magnitudes)))
+
+
+def first(mask: Array) -> Index:
+    return tuple(int(i) for i in np.unravel_index(int(np.argmax(mask)), np.shape(mask)))
+
+
+def broadcast_index(index: Index, shape: tuple[int, ...]) -> Index | None:
+    """The element of an operand with this shape that broadcasting puts at `index`."""
+    if len(shape) > len(index):
+        return None
+    own = tuple(0 if size == 1 else i for i, size in zip(index[len(index) - len(shape) :], shape, strict=True))
+    return own if all(i < size for i, size in zip(own, shape, strict=True)) else None
+
+
+def scalar(element: Any) -> float:
+    return float(abs(element) if np.iscomplexobj(element) else element)
+
+
+def show(number: float) -> str:
+    """Few digits, but never so few that 1.0000001 reads as 1."""
+    if math.isnan(number):
+        return "NaN"
+    text = f"{number + 0.0:.4g}" if abs(number) < 1e4 or abs(number) >= 1e6 else f"{number:.0f}"
+    return f"{number:.9g}" if abs(float(text)) == 1 != abs(number) else text
+
+
+def show_index(index: Index) -> str:
+    return f"[{', '.join(map(str, index))}]" if index else ""
