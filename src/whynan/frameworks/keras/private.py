@@ -1,0 +1,17 @@
+"""Every use of Keras's private state. It imports no Keras, so any adapter may call it in any program."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+def loaded(module: str, name: str) -> Any:
+    """An attribute of `keras.src.<module>`, or None while that is not imported."""
+    return getattr(sys.modules.get(f"keras.src.{module}"), name, None)
+
+
+def open_scopes() -> list[Any]:
+    """This thread's name scopes, outermost first. Layers and optimizers open one, with themselves as `caller`."""
+    state = sys.modules.get("keras.src.backend.common.global_state")
+    return getattr(getattr(state, "GLOBAL_STATE_TRACKER", None), "name_scope_stack", None) or []

@@ -1,0 +1,54 @@
+"""Which Keras layer or optimizer is at work, on any back end. Without Keras, every answer is "none"."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from whynan.frameworks.keras import private
+
+
+def owner() -> Any:
+    """The innermost layer or optimizer that is running on this thread. Cheap enough to ask for each op."""
+    for scope in reversed(private.open_scopes()):
+        if scope.caller is not None:
+            return scope.caller
+    return None
+
+
+def is_optimizer(candidate: Any) -> bool:
+    base = private.loaded("optimizers.base_optimizer", "BaseOptimizer")
+    return base is not None and isinstance(candidate, base)
+
+
+def layer_path(candidate: Any) -> str | None:
+    """`Op.module` for an `owner()`, such as "sequential/dense_1"."""
+    if candidate is None or is_optimizer(candidate):
+        return None
+    return getattr(candidate, "path", None) or getattr(candidate, "name", None)
+
+
+def optimizer_attrs(candidate: Any) -> dict[str, Any]:
+    """`Op.attrs` for an `owner()`: empty unless it is an optimizer."""
+    if not is_optimizer(candidate):
+        return {}
+    candidate = getattr(candidate, "inner_optimizer", candidate)
+    epsilon = getattr(candidate, "epsilon", None)
+    return {"optimizer": type(candidate).__name__} | ({"eps": epsilon} if isinstance(epsilon, int | float) else {})
+
+
+def scales_loss(optimizer: Any) -> bool:
+    """Whether `optimizer` drops an update whose gradients are not finite, which is then no symptom."""
+    scaler = private.loaded("optimizers.loss_scale_optimizer", "LossScaleOptimizer")
+    return scaler is not None and isinstance(optimizer, scaler)
+
+
+def in_trainer() -> bool:
+    """Whether `fit`, `evaluate`, `predict` or one of their one-batch forms is running on this thread."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if module.startswith("keras.src.backend.") and module.endswith(".trainer"):
+            return True
+        frame = frame.f_back
+    return False
