@@ -1,0 +1,1 @@
+"""JAX's part of `whynan probe`."""

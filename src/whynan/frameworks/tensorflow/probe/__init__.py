@@ -1,0 +1,1 @@
+"""TensorFlow's part of `whynan probe`."""

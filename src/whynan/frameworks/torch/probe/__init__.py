@@ -1,0 +1,1 @@
+"""PyTorch's part of `whynan probe`."""

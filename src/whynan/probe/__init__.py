@@ -1,0 +1,1 @@
+"""`whynan probe`: find the kernels that lose a NaN on this machine."""

@@ -1,0 +1,58 @@
+"""Search out the sizes at which a fault shows, one axis at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+
+# Every size up to two of the widest vector registers; then odd and round ones in turn.
+DENSE = (*range(1, 34), 47, 64, 97, 128)
+SPARSE = (1, 16, 128)  # where each size costs a compilation
+
+Verdicts = dict[int, bool]
+
+
+def search(is_faulty: Callable[[int], bool | None], known: int, ladder: tuple[int, ...]) -> Verdicts:
+    """Try the ladder, then close in on each change. `is_faulty` gives None for a size that it cannot judge."""
+    tried: dict[int, bool | None] = {known: True}
+    pending = [size for size in ladder if size != known]
+    while True:
+        tried |= {size: is_faulty(size) for size in pending}
+        verdicts = {size: verdict for size, verdict in sorted(tried.items()) if verdict is not None}
+        changes = _changes(verdicts)
+        gaps = ([size for size in range(low, high) if size not in tried] for low, high in changes)
+        pending = [gap[len(gap) // 2] for gap in gaps if gap]
+        if not pending or len(changes) > 2:  # a periodic fault has no edge to find
+            return verdicts
+
+
+def _changes(verdicts: Verdicts) -> list[tuple[int, int]]:
+    return [(low, high) for low, high in itertools.pairwise(verdicts) if verdicts[low] != verdicts[high]]
+
+
+def describe(axes: Mapping[str, Verdicts]) -> str:
+    limits = [limit for axis, verdicts in axes.items() if (limit := _describe_axis(axis, verdicts))]
+    if limits:
+        return "; ".join(limits)
+    return "every size tried" if not axes or any(len(verdicts) > 1 for verdicts in axes.values()) else "not searched"
+
+
+def _describe_axis(axis: str, verdicts: Verdicts) -> str | None:
+    faulty = [size for size, verdict in verdicts.items() if verdict]
+    match _changes(verdicts):
+        case []:
+            return None
+        case [(low, high)] if verdicts[low]:
+            return f"{axis} <= {low} ({high} is right)"
+        case [(low, high)]:
+            return f"{axis} >= {high} ({low} is right)"
+        case [(_, first), (last, _)] if verdicts[first]:
+            return f"{axis} = {first}" if first == last else f"{axis} {first} to {last}"
+        case [(low, _), (_, high)]:
+            return f"{axis} <= {low} or >= {high}"
+    for period in (2, 4, 8, 16, 32):
+        if all(verdict == bool(size % period) for size, verdict in verdicts.items()):
+            return f"{axis} not a multiple of {period}"
+        if all(verdict != bool(size % period) for size, verdict in verdicts.items()):
+            return f"{axis} a multiple of {period}"
+    return f"{axis} = {', '.join(map(str, faulty[:4]))}, ... ({len(faulty)} of {len(verdicts)} sizes tried)"
