@@ -1,0 +1,138 @@
+"""Watch JAX: record its compiled calls, and check each step while the next one runs."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from whynan.finding import NonFiniteError, Policy
+from whynan.frameworks import Adapter
+from whynan.frameworks.jax import private
+from whynan.frameworks.jax.inquest import place_of
+from whynan.frameworks.jax.judge import Failure, Judge
+from whynan.frameworks.jax.outcome import Outcome
+from whynan.frameworks.jax.plan import plan_program
+from whynan.frameworks.jax.private import Program
+from whynan.frameworks.jax.recorder import Recorder
+from whynan.session import Session
+
+_POLICIES: tuple[Policy, ...] = ("stop", "skip", "continue")
+_CHEAP_TO_KEEP = 2**26  # bytes
+
+
+def install(session: Session) -> Adapter:
+    adapter = JaxAdapter(session)
+    try:
+        private.tap(adapter, adapter.on_call, adapter.may_donate)
+    except BaseException:
+        adapter.remove()
+        raise
+    return adapter
+
+
+class JaxAdapter(Adapter):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self._judge = Judge(session)
+        self._recorders: dict[threading.Thread, Recorder] = {}
+        self._reviewing = threading.RLock()
+        self._skips = session.options.on_nan == "skip"
+        self._announced = False
+
+    def may_donate(self, program: Program, donated: Sequence[bool]) -> bool:
+        """A step can only be run again while its inputs exist. Large inputs of other functions are let go."""
+        if self._session.busy:
+            return True
+        with self._session.guard("looking at a jitted function"):
+            size = sum(
+                math.prod(a.shape) * a.dtype.itemsize for a, gone in zip(program.in_avals, donated, strict=True) if gone
+            )
+            return size > _CHEAP_TO_KEEP and not self._recorder().tape.has_gradient and plan_program(program) is None
+        return True
+
+    def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if self._session.busy:
+            return
+        recorder, due = self._recorder(), 0
+        with self._session.guard("recording a JAX call"):
+            due = recorder.record(program, inputs, outputs)
+        pending = recorder.pending
+        if not pending:
+            return
+        undone = self._review(recorder, due)
+        if undone and any(id(array) in undone for array in inputs):
+            self._run_again(program, inputs, outputs)
+        # To skip a step, the program must never see its results. Otherwise, never wait for the step that is running.
+        if pending and (self._skips or (not due and pending[0].reading.is_ready())):
+            self._review(recorder, len(pending) if self._skips else 1)
+
+    def finish(self, error: BaseException | None) -> None:
+        session = self._session
+        for recorder in list(self._recorders.values()):
+            recorder.cut()
+            last = None
+            while recorder.pending:
+                last = recorder.pending.popleft()
+                self._announce(last, always=True)
+                if failure := self._judge.review(last):
+                    self._end(failure)
+                    last = None
+                if session.report.stopped:
+                    return
+            crashed = isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
+            if last and not session.report.findings and (failure := self._judge.review_end(last, crashed)):
+                self._end(failure)
+
+    def _end(self, failure: Failure) -> None:
+        if self._session.options.on_nan == "stop":
+            self._judge.settle(failure, "stop")
+            self._session.ended_on(failure.finding)
+        else:
+            self._judge.act(failure)
+
+    def _recorder(self) -> Recorder:
+        thread = threading.current_thread()
+        if thread not in self._recorders:
+            alive = {
+                other: recorder
+                for other, recorder in self._recorders.items()
+                if other.is_alive() or recorder.has_gradient
+            }
+            self._recorders = alive | {thread: Recorder()}
+        return self._recorders[thread]
+
+    def _review(self, recorder: Recorder, count: int) -> set[int]:
+        """Returns the ids of the arrays that were set back."""
+        undone: set[int] = set()
+        for _ in range(count):
+            outcome, failure = recorder.pending.popleft(), None
+            self._announce(outcome)
+            with self._reviewing:
+                with self._session.guard("checking a JAX step"):
+                    failure = self._judge.review(outcome)
+                try:
+                    if failure and self._judge.act(failure):
+                        undone.update(map(id, outcome.results))
+                except (NonFiniteError, SystemExit):
+                    recorder.forget()  # what ran after the failed step was built on it
+                    raise
+        return undone
+
+    def _announce(self, outcome: Outcome, always: bool = False) -> None:
+        """Setting up arrays is not yet training, and the program may use JAX for nothing more."""
+        if self._announced:
+            return
+        if outcome.tape.has_gradient:
+            self._announced = True
+            self._session.watching(place_of(outcome.tape).framework, _POLICIES)
+        elif always or outcome.tape.has_users_calls:
+            self._session.watching(place_of(outcome.tape).framework)
+
+    def _run_again(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """The call that showed the last step to be over has already read that step's results."""
+        with self._session.guard("repeating a call after a skipped step"):
+            for array, repeated in zip(outputs, private.call_again(program, inputs), strict=True):
+                private.replace_contents(array, repeated)

@@ -1,0 +1,125 @@
+"""Looking at JAX arrays from the host."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from whynan.frameworks.jax import private
+
+
+@functools.cache
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def to_numpy(array: Any) -> Any:
+    return np.asarray(jax.random.key_data(array) if hasattr(array, "dtype") and is_key(array) else array)
+
+
+def is_finite(array: Any) -> bool:
+    return not is_float(array.dtype) or bool(np.isfinite(np.asarray(array)).all())
+
+
+def has_nan(array: Any) -> bool:
+    return is_float(array.dtype) and bool(np.isnan(np.asarray(array)).any())
+
+
+def got_worse(new: Any, old: Any) -> bool:
+    """Whether `new` holds a NaN, or an infinity where `old` had none. Log-probabilities may be trained at -inf."""
+    new, old = np.asarray(new), np.asarray(old)
+    return bool(np.isnan(new).any() or (np.isinf(new) & np.isfinite(old)).any())
+
+
+def looks_deliberate(array: Any) -> bool:
+    """Whether the infinities in an array are those of a mask, of log-probabilities, or of a best score so far."""
+    if is_finite(array) or has_nan(array):
+        return False
+    values = np.asarray(array).astype(np.float64)
+    return bool((values <= 0).all() or not values[np.isfinite(values)].any())
+
+
+def on_one_device(value: Any, aval: Any) -> Any:
+    """An argument as JAX itself would have converted it, gathered from its shards."""
+    if hasattr(value, "dtype") and is_key(value):
+        return jax.random.wrap_key_data(to_numpy(value), impl=jax.random.key_impl(value))
+    if aval.dtype == jax.dtypes.float0:
+        return np.zeros(aval.shape, aval.dtype)
+    return np.asarray(value).astype(aval.dtype, copy=False)
+
+
+class Reading:
+    """One number for each array: the value of a scalar, or else the sum of squares. Asking for it does not wait.
+
+    It is computed apart from the program's own step. Folded into that step, it would change how XLA fuses the step,
+    and with that the last bits of its results.
+    """
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self._arrays = arrays
+        self._parts: list[tuple[list[int], Any]] = []
+        if not (_only_one_cpu() or all(_is_on_host(array) for array in arrays)):
+            groups: dict[Any, list[int]] = {}
+            for index, array in enumerate(arrays):
+                groups.setdefault(private.device_order(array), []).append(index)
+            with private.aside():
+                self._parts = [(group, _measure([arrays[index] for index in group])) for group in groups.values()]
+
+    def is_ready(self) -> bool:
+        awaited = [numbers for _, numbers in self._parts] or self._arrays[-1:]
+        return all(array.is_deleted() or array.is_ready() for array in awaited)
+
+    def numbers(self) -> list[float]:
+        if not self._parts:
+            with np.errstate(all="ignore"):
+                return [0.0 if array.is_deleted() else _measure_on_host(array) for array in self._arrays]
+        numbers = [0.0] * len(self._arrays)
+        for group, measured in self._parts:
+            for index, number in zip(group, jax.device_get(measured).tolist(), strict=True):
+                numbers[index] = number
+        return numbers
+
+
+def norm(array: Any, number: float) -> float:
+    """An array's norm from its number in a reading, which can overflow although the array is finite."""
+    if array.size == 1:
+        return abs(number)
+    if math.isinf(number) and array.is_fully_addressable:
+        with np.errstate(all="ignore"):
+            return float(np.linalg.norm(np.abs(np.asarray(array)).astype(np.float64).ravel()))
+    return math.sqrt(number)
+
+
+@functools.cache
+def _only_one_cpu() -> bool:
+    return [device.platform for device in jax.devices()] == ["cpu"]
+
+
+def _is_on_host(array: Any) -> bool:
+    devices = array.sharding.device_set
+    return len(devices) == 1 and next(iter(devices)).platform == "cpu"
+
+
+def _measure_on_host(array: Any) -> float:
+    values = np.asarray(array)  # a view; this thread reads it while JAX's threads run the next step
+    if values.itemsize < 4:
+        values = values.astype(np.float32)
+    return float(values.item().real if values.size == 1 else np.vdot(values, values).real)
+
+
+@jax.jit
+def _measure(arrays: list[Any]) -> Any:
+    wide = [array.astype(jnp.float32) if array.dtype.itemsize < 4 else array for array in arrays]
+    numbers = [jnp.sum(array.real if array.size == 1 else jnp.square(jnp.abs(array))) for array in wide]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.stack(numbers)

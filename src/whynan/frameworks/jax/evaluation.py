@@ -1,0 +1,66 @@
+"""Outside training, tell a model's output or loss from the many values that may be NaN without harm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from whynan.frameworks.jax.graph import Node
+from whynan.frameworks.jax.passes import is_float
+from whynan.frameworks.jax.unroll import Unrolling
+from whynan.trace import Symptom, Value
+
+_HARMLESS, _IF_A_LOSS, _ALWAYS = range(3)
+
+
+def evaluation_symptoms(graph: Unrolling, weights: Iterable[Value], results: Iterable[Value]) -> list[Symptom]:
+    """A metric that is NaN for an absent class comes from counts, so no path of floats leads to it from the weights."""
+    modelled = set(graph.downstream(weights, _keeps_floats))
+    counts: dict[Value, int] = {}
+    for node in graph.nodes:
+        for value in node.outputs:
+            if value in graph.spoiled and value in modelled:
+                inherited = [counts[operand] for operand in node.operands if operand in counts]
+                counts[value] = max(inherited) if inherited else _when_it_counts(node, modelled, graph.spoiled)
+    symptoms = []
+    for value in results:
+        if math.prod(value.shape) == 1:
+            symptoms += [Symptom("loss", value)] * (counts.get(value, _HARMLESS) != _HARMLESS)
+        elif counts.get(value) == _ALWAYS and value in graph.with_nan and not _is_dropped(graph, value):
+            symptoms.append(Symptom("output", value))
+    return symptoms
+
+
+def _keeps_floats(node: Node) -> bool:
+    return not node.place.derivatives and any(map(is_float, node.outputs))
+
+
+def _when_it_counts(node: Node, modelled: set[Value], spoiled: set[Value]) -> int:
+    if any(isinstance(operand, float) and math.isnan(operand) for operand in node.inputs):
+        return _HARMLESS  # marked as missing on purpose
+    by_a_count = node.name == "div" and node.inputs[1] not in modelled
+    missing_label = node.name == "sub" and any(operand in spoiled for operand in node.operands)
+    return _IF_A_LOSS if by_a_count or missing_label else _ALWAYS
+
+
+def _is_dropped(graph: Unrolling, value: Value) -> bool:
+    """Whether the program goes on to mask it, as `nanmean` does."""
+    return any(
+        reader.name == "where" and reader.outputs[0] not in graph.spoiled
+        for later in graph.downstream([value], _keeps_floats)
+        if later in graph.spoiled
+        for reader in graph.readers(later)
+    )
+
+
+def label_outside_training(graph: Unrolling, weights: Iterable[Value], preparing: bool) -> None:
+    """Phases of the ops that no derivative covers. `preparing` says that ops without weights prepare data."""
+    weights = list(weights)
+    data = [value for value in graph.arrays if value.shape and value.source and value.source.role == "data"]
+    with_data = set(graph.downstream(data, lambda node: not node.place.derivatives))
+    with_weights = set(graph.downstream(weights, lambda node: not node.place.derivatives)) - set(weights)
+    for node in graph.nodes:
+        if any(value in with_weights for value in node.outputs):
+            node.phase = "forward" if node.outputs[0] in with_data else "update"
+        elif preparing:
+            node.phase = "input"

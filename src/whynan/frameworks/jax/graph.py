@@ -1,0 +1,260 @@
+"""Flatten a tape into one list of ops, by inlining calls.
+
+`Outline` works without values, and passes once through each loop and branch. That is enough to see what depends on
+what. `unroll.Unrolling` has the values, and follows the control flow as it went.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from whynan.frameworks.jax import arrays, primitives, private
+from whynan.frameworks.jax.frames import Place
+from whynan.frameworks.jax.portable import portable
+from whynan.frameworks.jax.private import Program
+from whynan.frameworks.jax.tape import OUTSIDE, Ref, Tape
+from whynan.trace import Op, Source, Value
+
+Compute = Callable[[Sequence[Any], bool], list[Any]]
+
+
+@dataclass(eq=False)
+class Slot:
+    """What a jaxpr's variable stands for: a value, or one number spread over the array."""
+
+    value: Value | float
+    array: Any = None
+
+
+@dataclass(eq=False)
+class Rows:
+    """What a scan stacked. It is only built when needed, so that another scan can take the rows as they are."""
+
+    rows: list[Slot]
+    aval: Any
+    place: Place
+    whole: Slot | None = None
+
+
+Entry = Slot | Rows
+
+
+@dataclass(eq=False, kw_only=True)
+class Node(Op):
+    place: Place = field(repr=False)
+    arguments: list[Any] = field(repr=False)  # in the order in which `compute` takes them: values, or arrays
+    compute: Compute = field(repr=False)
+
+
+class Outline:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.sources: list[Slot] = []  # in the tape's order
+        self.contents: dict[Value, Any] = {}  # of every source, as the program had it
+        self.iteration: int | None = None
+        self._outputs: dict[Ref, Entry] = {}
+        self._constants: dict[int, Slot] = {}
+        self._places: dict[tuple[Place, Any], Place] = {}
+        self._readers: dict[Value, list[Node]] = defaultdict(list)
+
+    def add_tape(self, tape: Tape) -> None:
+        sources: dict[int, Slot] = {}
+        for number, call in enumerate(tape.calls):
+            names = private.argument_names(call.program) if call.is_users else ()
+            inputs: list[Entry] = []
+            for position, (ref, aval) in enumerate(zip(call.inputs, call.program.in_avals, strict=True)):
+                if type(ref) is not Ref:
+                    inputs.append(_number(ref, aval))
+                elif ref.call != OUTSIDE:
+                    inputs.append(self._outputs[ref])
+                else:
+                    if ref.position not in sources:
+                        name = names[position] if names else None
+                        sources[ref.position] = self.source(tape.sources[ref.position], aval, name or None)
+                        self.sources.append(sources[ref.position])
+                    inputs.append(sources[ref.position])
+            outputs = self.inline(portable(call.program), inputs, Place().enter(call.source))
+            self._outputs.update((Ref(number, position), entry) for position, entry in enumerate(outputs))
+
+    def result(self, ref: Ref) -> Value | None:
+        value = self.solid(self._outputs[ref]).value
+        return value if isinstance(value, Value) else None
+
+    def readers(self, value: Value) -> list[Node]:
+        return self._readers.get(value, [])
+
+    def downstream(self, starts: Iterable[Value], through: Callable[[Node], bool]) -> Iterator[Value]:
+        """The starts and what is computed from them, nearest first."""
+        found = list(dict.fromkeys(starts))
+        seen = set(found)
+        for value in found:
+            yield value
+            fresh = [out for node in self.readers(value) if through(node) for out in node.outputs if out not in seen]
+            seen.update(fresh)
+            found += fresh
+
+    def source(self, contents: Any, aval: Any, name: str | None) -> Slot:
+        value = _value(aval)
+        value.source = Source("data", name)
+        self.contents[value] = contents
+        return Slot(value)
+
+    def inline(self, program: Any, inputs: Sequence[Entry], outer: Place) -> list[Entry]:
+        program = private.closed(program)
+        jaxpr = program.jaxpr
+        entries: dict[Any, Entry] = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, const in zip(jaxpr.constvars, program.consts, strict=True):
+            if id(const) not in self._constants:
+                self._constants[id(const)] = self.source(const, var.aval, None)
+            entries[var] = self._constants[id(const)]
+
+        def read(atoms: Sequence[Any]) -> list[Entry]:
+            return [_number(atom.val, atom.aval) if private.is_literal(atom) else entries[atom] for atom in atoms]
+
+        for eqn in jaxpr.eqns:
+            key = outer, eqn.source_info
+            if key not in self._places:
+                self._places[key] = outer.enter(eqn.source_info, eqn.primitive.name == "remat2")
+            entries.update(zip(eqn.outvars, self._equation(eqn, read(eqn.invars), self._places[key]), strict=True))
+        return read(jaxpr.outvars)
+
+    def _equation(self, eqn: Any, inputs: list[Entry], place: Place) -> Sequence[Entry]:
+        name = eqn.primitive.name
+        keeps_dtype = name == "convert_element_type" and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
+        if name in primitives.IDENTITIES or keeps_dtype:
+            return inputs[: len(eqn.outvars)]
+        if name in primitives.CALLS:
+            return self.inline(eqn.params[primitives.CALLS[name]], inputs, place)
+        follow = {"scan": self.scan, "while": self.while_loop, "cond": self.cond}.get(name, self.primitive)
+        return follow(eqn, inputs, place)
+
+    def primitive(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
+        slots = [self.solid(entry) for entry in inputs]
+        name, operands, attrs = primitives.describe(eqn, [slot.value for slot in slots])
+        if name in ("move", "cast") and len(slots) == len(eqn.outvars) == 1 and isinstance(operands[0], float):
+            aval = eqn.outvars[0].aval
+            spread = _number(slots[0].array.flat[0], aval) if slots[0].array.size else None
+            if spread and arrays.is_finite(spread.array.flat[:1]) == np.isfinite(operands[0]):  # or the cast overflowed
+                return [spread]
+
+        def compute(arguments: Sequence[Any], precise: bool) -> list[Any]:
+            return primitives.execute(eqn, arguments, precise)
+
+        return self.emit(name, slots, [var.aval for var in eqn.outvars], place, compute, operands, attrs)
+
+    def emit(
+        self,
+        name: str,
+        slots: Sequence[Slot],
+        avals: Sequence[Any],
+        place: Place,
+        compute: Compute,
+        operands: list[Value | float] | None = None,
+        attrs: dict[str, Any] | None = None,
+    ) -> list[Slot]:
+        node = Node(
+            name,
+            operands or [slot.value for slot in slots],
+            [_value(aval) for aval in avals],
+            "forward",
+            attrs=(attrs or {}) | ({} if self.iteration is None else {"iteration": self.iteration}),
+            place=place,
+            arguments=[slot.value if isinstance(slot.value, Value) else slot.array for slot in slots],
+            compute=compute,
+        )
+        self.nodes.append(node)
+        for value in node.operands:
+            self._readers[value].append(node)
+        return [Slot(value) for value in node.outputs]
+
+    def solid(self, entry: Entry) -> Slot:
+        if isinstance(entry, Slot):
+            return entry
+        if entry.whole is None:
+            aval = entry.aval
+            (entry.whole,) = self.emit("move", entry.rows, [aval], entry.place, lambda rows, _: [_stack(rows, aval)])
+        return entry.whole
+
+    def row(self, entry: Entry, index: int, aval: Any, place: Place) -> Slot:
+        if isinstance(entry, Rows):
+            return entry.rows[min(index, len(entry.rows) - 1)]
+        if isinstance(entry.value, float):
+            return Slot(entry.value, entry.array[0, ...] if len(entry.array) else entry.array)
+        return self.emit("move", [entry], [aval], place, lambda whole, _: [take_row(whole[0], index)])[0]
+
+    def scan(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
+        return self.iterate(eqn, inputs, place, [0])
+
+    def iterate(self, eqn: Any, inputs: Sequence[Entry], place: Place, indices: Sequence[int]) -> Sequence[Entry]:
+        body, carried = eqn.params["jaxpr"], eqn.params["num_carry"]
+        consts, carry, stacks = split_scan(eqn, inputs)
+        avals = split_scan(eqn, body.in_avals)[2]
+        outer, made = self.iteration, {}
+        for index in indices:
+            self.iteration = index
+            rows = [self.row(stack, index, aval, place) for stack, aval in zip(stacks, avals, strict=True)]
+            outputs = self.inline(body, [*consts, *carry, *rows], place)
+            carry, made[index] = outputs[:carried], [self.solid(entry) for entry in outputs[carried:]]
+        self.iteration = outer
+        stacked = enumerate(eqn.outvars[carried:])
+        return [*carry, *(Rows([made[index][i] for index in sorted(made)], var.aval, place) for i, var in stacked)]
+
+    def while_loop(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
+        return self.inline(eqn.params["body_jaxpr"], inputs[eqn.params["cond_nconsts"] :], place)
+
+    def cond(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
+        taken = [self.inline(branch, inputs[1:], place) for branch in eqn.params["branches"]]
+        return [
+            self.emit("move", [self.solid(entry) for entry in either], [var.aval], place, lambda *_: [])[0]
+            for var, *either in zip(eqn.outvars, *taken, strict=True)
+        ]
+
+
+def outline(tape: Tape) -> Outline:
+    graph = Outline()
+    graph.add_tape(tape)
+    return graph
+
+
+def split_scan(eqn: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """A scan's constants, its carry, and what it scans over."""
+    consts = eqn.params["num_consts"]
+    stacks = consts + eqn.params["num_carry"]
+    return [*operands[:consts]], [*operands[consts:stacks]], [*operands[stacks:]]
+
+
+def take_row(array: Any, index: int) -> Any:
+    return array[index] if arrays.is_key(array) else np.asarray(array)[index, ...]
+
+
+def loop_body(eqn: Any) -> Program | None:
+    return eqn.params.get({"scan": "jaxpr", "while": "body_jaxpr"}.get(eqn.primitive.name))
+
+
+def _stack(rows: Sequence[Any], aval: Any) -> Any:
+    if not rows:
+        return np.zeros(aval.shape, aval.dtype)
+    return jax.numpy.stack(rows) if arrays.is_key(rows[0]) else np.stack([np.asarray(row) for row in rows])
+
+
+def _number(number: Any, aval: Any) -> Slot:
+    if aval.dtype == jax.dtypes.float0:
+        return Slot(0.0, np.zeros(aval.shape, aval.dtype))
+    with np.errstate(all="ignore"):
+        scalar = np.asarray(number).astype(aval.dtype)
+    # An epsilon that the dtype rounds to 0 is kept as it was written.
+    written = np.asarray(number) if arrays.is_float(aval.dtype) and scalar == 0 else scalar
+    return Slot(float(written.item().real), np.broadcast_to(scalar, aval.shape))
+
+
+def _value(aval: Any) -> Value:
+    if arrays.is_key(aval):
+        bits = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+        return Value(bits.shape, bits.dtype.name)
+    return Value(tuple(aval.shape), "bool" if aval.dtype == jax.dtypes.float0 else aval.dtype.name)

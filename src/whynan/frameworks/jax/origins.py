@@ -1,0 +1,58 @@
+"""Remember which calls made a non-finite array, for as long as the array lives."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from whynan.finding import Finding
+from whynan.frameworks.jax import arrays
+from whynan.frameworks.jax.tape import OUTSIDE, Ref, Tape
+
+_FIRST, _LATEST = 4, 4  # how many tapes to keep: those of the set-up, and the most recent ones
+
+
+@dataclass(eq=False)
+class Origin:
+    tape: Tape
+    ref: Ref
+    step: int
+    weights: frozenset[int]  # which of the tape's sources were trained weights
+    has_nan: bool
+    finding: Finding | None = None  # made when first needed
+
+    @property
+    def is_iteration(self) -> bool:
+        return self.tape.calls[self.ref.call].is_users
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Origin]] = {}
+
+    def of(self, array: Any) -> Origin | None:
+        weak, origin = self._entries.get(id(array), (None, None))
+        return origin if weak is not None and weak() is array else None
+
+    def add(self, array: Any, tape: Tape, ref: Ref, step: int, weights: frozenset[int]) -> None:
+        """An array that only passes on an older one's values takes over its origin, so that no chain builds up."""
+        if not array.is_fully_addressable:
+            return
+        has_nan = arrays.has_nan(array)
+        older = [origin for position in _sources_of(tape, ref) if (origin := self.of(tape.sources[position]))]
+        origin = next((origin for origin in older if origin.has_nan >= has_nan), None)
+        entries = {key: entry for key, entry in self._entries.items() if entry[0]() is not None}
+        entries[id(array)] = weakref.ref(array), origin or Origin(tape, ref, step, weights, has_nan)
+        tapes = list(dict.fromkeys(entry[1].tape for entry in entries.values()))
+        kept = {*tapes[:_FIRST], *tapes[-_LATEST:]}
+        self._entries = dict([item for item in entries.items() if item[1][1].tape in kept][-256:])
+
+
+def _sources_of(tape: Tape, ref: Ref) -> list[int]:
+    calls, sources = {ref.call}, []
+    for number in range(ref.call, -1, -1):
+        for read in tape.calls[number].inputs if number in calls else ():
+            if type(read) is Ref:
+                sources.append(read.position) if read.call == OUTSIDE else calls.add(read.call)
+    return sources

@@ -1,0 +1,177 @@
+"""What a step's inputs and results are, read off its dataflow: JAX has no objects that say so."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from whynan.frameworks.jax import private
+from whynan.frameworks.jax.graph import Node, loop_body, outline
+from whynan.frameworks.jax.passes import PASSIVE, Passes, is_float, upstream
+from whynan.frameworks.jax.private import Program
+from whynan.frameworks.jax.tape import Ref, Tape, result_refs
+from whynan.trace import Role, Value
+
+# A `figure` is computed from the loss, or is a part of it. `moving` is integer state that the forward pass reads,
+# such as a random key.
+Kind = Literal["loss", "figure", "gradient", "weight", "buffer", "state", "moving", "other"]
+
+_ROLES: dict[Kind, Role] = {"weight": "weight", "buffer": "buffer", "state": "state", "moving": "state"}
+_KEEPING_SCORE = ("add", "minimum", "maximum", "where", "move")  # how a loss goes into state, such as a running total
+_SEARCHED_VALUES = 200
+
+
+@dataclass(eq=False)
+class Plan:
+    kinds: list[Kind]  # one for each result
+    replaces: dict[int, int] = field(default_factory=dict)  # result -> the source that it is the new value of
+    roles: dict[int, Role] = field(default_factory=dict)  # of each source that is not data
+    checked: list[int] = field(default_factory=list)  # the results that are read after each step
+    weights: list[int] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)  # of the weights
+    loss: int | None = None  # the result that stands for the loss in the history
+    updates: int = 0
+    may_overflow: bool = False  # a loss scale may be at work, so that gradients are allowed to overflow
+
+
+def plan_tape(tape: Tape, refs: Sequence[Ref]) -> Plan:
+    graph = outline(tape)
+    results = [graph.result(ref) for ref in refs]
+    passes = Passes(graph, filter(None, results))
+    plan = Plan(["other"] * len(refs), may_overflow=passes.has_half_precision)
+    _name_losses(plan, passes, results)
+    _name_state(plan, passes, results)
+    gradients = set(graph.downstream(passes.gradients, lambda node: node.name in PASSIVE))
+    for index, value in enumerate(results):
+        is_derived = value in passes.derived and is_float(value)
+        if plan.kinds[index] == "other" and (value in gradients or (is_derived and not plan.weights)):
+            plan.kinds[index] = "gradient"
+    if plan.weights:
+        plan.updates = max(1, sum(_updates_in_loops(call.program.jaxpr) for call in tape.calls))
+    else:
+        _find_differentiated(plan, passes)
+        consumed = any(graph.readers(value) for value in passes.gradients)
+        plan.updates = int(not consumed or all(call.is_users for call in tape.calls))  # the host updates, if anyone
+    unread = ("state", "moving") if plan.weights else ("moving",)
+    plan.checked = [i for i, value in enumerate(results) if value and is_float(value) and plan.kinds[i] not in unread]
+    return plan
+
+
+def _name_losses(plan: Plan, passes: Passes, results: list[Value | None]) -> None:
+    graph = passes.graph
+    losses = list(graph.downstream(passes.losses, lambda node: node.name in PASSIVE and len(node.inputs) == 1))
+    figures = list(graph.downstream(passes.losses, lambda node: node.place.outer_pass != "transpose"))
+    figures += upstream(passes.losses, lambda node: all(not value.shape for value in node.operands))
+    ranks = {value: rank for rank, value in reversed(list(enumerate([*losses, *figures])))}
+    found = [i for i, v in enumerate(results) if v in ranks and v.producer and is_float(v) and v not in passes.derived]
+    for index in found:
+        plan.kinds[index] = "loss" if results[index] in losses else "figure"
+    # Of a running total and the mean that is made from it, the mean is the loss.
+    final = [index for index in found if not graph.readers(results[index])]  # type: ignore[arg-type]
+    exact = [index for index in found if plan.kinds[index] == "loss"]
+    plan.loss = min(exact or final or found, key=lambda index: ranks[results[index]], default=None)  # type: ignore[index]
+
+
+def _name_state(plan: Plan, passes: Passes, results: list[Value | None]) -> None:
+    """A result is the new value of the nearest source of its shape and dtype that it is computed from."""
+    positions = {slot.value: position for position, slot in enumerate(passes.graph.sources)}
+    matches = []
+    for index, value in enumerate(results):
+        keeps_score = value is not None and value.producer is not None and value.producer.name in _KEEPING_SCORE
+        if value is None or (plan.kinds[index] != "other" and not keeps_score):
+            continue
+        for old, distance in _near(value).items():
+            if old in positions and (old.shape, old.dtype) == (value.shape, value.dtype):
+                matches.append((value not in passes.derived, distance, index, positions[old], value, old))
+    for _, _, index, position, value, old in sorted(matches, key=lambda match: match[:4]):
+        if index in plan.replaces or position in plan.roles:
+            continue
+        kind: Kind = "state"
+        if old in passes.feeding:
+            kind = "moving" if not is_float(old) else "weight" if value in passes.derived else "buffer"
+        plan.replaces[index], plan.roles[position] = position, _ROLES[kind]
+        if plan.kinds[index] == "other":
+            plan.kinds[index] = kind
+    plan.weights = [index for index, kind in enumerate(plan.kinds) if kind == "weight"]
+    names = {
+        position: value.source.name
+        for value, position in positions.items()
+        if isinstance(value, Value) and value.source
+    }
+    plan.names = [names[plan.replaces[index]] or f"weight {number}" for number, index in enumerate(plan.weights)]
+
+
+def _near(start: Value) -> dict[Value, int]:
+    """How many ops lie between a value and each of its nearer ancestors, short of the gradient."""
+    distances = {start: 0}
+    for value in itertools.islice(upstream([start], _may_carry_state), _SEARCHED_VALUES):
+        node = value.producer
+        if isinstance(node, Node) and _may_carry_state(node):
+            for operand in node.operands:
+                distance = distances[value] + (node.name not in PASSIVE)
+                distances[operand] = min(distance, distances.get(operand, distance))
+    return distances
+
+
+def _may_carry_state(node: Node) -> bool:
+    return (
+        node.place.outer_pass != "transpose"
+        and node.name != "conv"
+        and not (node.name == "matmul" and node.place.derivatives)
+    )
+
+
+def _find_differentiated(plan: Plan, passes: Passes) -> None:
+    """With no update to go by, the weights are the first sources that are shaped like the gradients."""
+    shapes = [(value.shape, value.dtype) for value in passes.gradients]
+    for position, slot in enumerate(passes.graph.sources):
+        value = slot.value
+        if value in passes.feeding and isinstance(value, Value) and (value.shape, value.dtype) in shapes:
+            shapes.remove((value.shape, value.dtype))
+            plan.roles.setdefault(position, "weight")
+
+
+_plans: weakref.WeakKeyDictionary[Program, Plan | None] = weakref.WeakKeyDictionary()
+
+
+def plan_program(program: Program) -> Plan | None:
+    """The plan of a program that is run alone, if it takes a gradient."""
+    if program not in _plans:
+        _plans[program] = None
+        if _takes_gradient(program.jaxpr):
+            tape = Tape.of_one_call(program, [None] * len(program.in_avals), private.no_source())
+            with private.aside():
+                _plans[program] = plan_tape(tape, result_refs(len(program.out_avals)))
+    return _plans[program]
+
+
+def plan_training_loop(eqn: Any) -> Plan | None:
+    """The plan of a loop's body, if each iteration updates the weights that the loop carries."""
+    body = loop_body(eqn)
+    plan = None if body is None or private.derivatives(eqn.source_info) else plan_program(body)
+    if body is None or plan is None:
+        return None
+    first = eqn.params.get("num_consts", eqn.params.get("body_nconsts"))
+    carried = eqn.params.get("num_carry", len(body.out_avals))
+    return plan if any(index < carried and plan.replaces[index] == first + index for index in plan.weights) else None
+
+
+def _takes_gradient(jaxpr: Any) -> bool:
+    return any(
+        "transpose" in private.derivatives(eqn.source_info) or any(map(_takes_gradient, private.nested(eqn)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _updates_in_loops(jaxpr: Any) -> int:
+    """A `while_loop` counts as one iteration, since its length is not known from outside."""
+    updates = 0
+    for eqn in jaxpr.eqns:
+        if plan := plan_training_loop(eqn):
+            updates += eqn.params.get("length", 1) * plan.updates
+        elif not private.derivatives(eqn.source_info):
+            updates += max(map(_updates_in_loops, private.nested(eqn)), default=0)
+    return updates

@@ -1,0 +1,250 @@
+"""Every use of JAX's private API.
+
+Whatever JAX computes outside a trace, it computes by running a compiled jaxpr: a jitted function, a `jnp` function or
+a single primitive. `tap` reports those runs. It leaves their arithmetic alone, so that results keep their bits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import jax
+from jax._src import api, core, mesh, pjit, source_info_util, stages, tree_util
+from jax._src.array import ArrayImpl
+from jax._src.lib import _jax, jax_jit
+
+from whynan.frameworks import Adapter
+
+Program = Any  # a ClosedJaxpr
+Frame = tuple[CodeType, int]
+Listener = Callable[[Program, Sequence[Any], Sequence[Any]], None]
+
+__all__ = ["ArrayImpl"]
+
+
+class _Latest(threading.local):
+    """What one hook leaves for the next, within a single call."""
+
+    compiled: tuple[Any, Callable[[], Program]] | None = None
+    result: tuple[Program, Sequence[Any]] | None = None
+
+
+_latest = _Latest()
+
+
+class _Tagged:
+    """Wraps a function's result tree in JAX's C++ cache, which is the only way to learn there which jaxpr ran."""
+
+    def __init__(self, tag: tuple[Callable[[], Program], Any], leaves: Sequence[Any]) -> None:
+        self.tag = tag
+        self.leaves = leaves
+
+
+def _untag(tag: tuple[Callable[[], Program], Any], leaves: Sequence[Any]) -> Any:
+    program, tree = tag
+    _latest.result = program(), leaves
+    return tree.unflatten(leaves)
+
+
+jax.tree_util.register_pytree_node(_Tagged, lambda tagged: (tagged.leaves, tagged.tag), _untag)
+
+
+def tap(adapter: Adapter, listen: Listener, may_donate: Callable[[Program, Sequence[bool]], bool]) -> None:
+    """Call `listen(program, inputs, outputs)` after each run is dispatched, until the adapter is removed."""
+    run_slowly, fast_path, lower = pjit._pjit_call_impl_python, pjit._get_fastpath_data, pjit._resolve_and_lower
+    call_compiled, compile_lowered = stages.Compiled.__call__, stages.Lowered.compile
+    programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
+
+    def lower_for_replay(args: Any, *, jaxpr: Program, donated_invars: Any, **params: Any) -> Any:
+        if any(donated_invars) and not may_donate(jaxpr, donated_invars):
+            donated_invars = (False,) * len(donated_invars)
+        return lower(args, jaxpr=jaxpr, donated_invars=donated_invars, **params)
+
+    def first_run(*inputs: Any, jaxpr: Program, **params: Any) -> Any:
+        result = run_slowly(*inputs, jaxpr=jaxpr, **params)
+        listen(jaxpr, inputs, result[0])
+        # A jaxpr that is bound as a primitive is the weak key of its own cache entry.
+        is_key = sys._getframe(1).f_code.co_name == "call_impl_cache_miss"
+        _latest.compiled = result[1], weakref.ref(jaxpr) if is_key else lambda: jaxpr
+        return result
+
+    def tagged_fast_path(executable: Any, tree: Any, inputs: Any, outputs: Any, *rest: Any) -> Any:
+        data = fast_path(executable, tree, inputs, outputs, *rest)
+        compiled, _latest.compiled = _latest.compiled, None
+        if data is None or compiled is None or compiled[0] is not executable:
+            return data
+        _, tagged = tree_util.dispatch_registry.flatten(_Tagged((compiled[1], tree), outputs), None)
+        return data._replace(out_pytree_def=tagged)
+
+    def later_run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any) -> None:
+        result, _latest.result = _latest.result, None
+        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+            api._nan_check_posthook(function, args, kwargs, returned)
+        if result is not None:
+            listen(result[0], _flatten(function, args, kwargs), result[1])
+
+    def lower_ahead(traced: Any, *args: Any, **kwargs: Any) -> Any:
+        lowered = lower_traced(traced, *args, **kwargs)
+        programs[lowered] = traced.jaxpr
+        return lowered
+
+    def compile_ahead(lowered: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = compile_lowered(lowered, *args, **kwargs)
+        if lowered in programs:
+            programs[compiled] = programs[lowered]
+        return compiled
+
+    def run_ahead(compiled: Any, *args: Any, **kwargs: Any) -> Any:
+        returned = call_compiled(compiled, *args, **kwargs)
+        if compiled in programs:
+            listen(programs[compiled], jax.tree.leaves((args, kwargs)), jax.tree.leaves(returned))
+        return returned
+
+    hook, lower_traced = api._post_hook_state, stages.Traced.lower
+    adapter.on_remove(_forget_fast_paths)
+    adapter.patch(pjit, "_resolve_and_lower", lower_for_replay)
+    adapter.patch(pjit, "_pjit_call_impl_python", first_run)
+    adapter.patch(pjit, "_get_fastpath_data", tagged_fast_path)
+    adapter.patch(stages.Traced, "lower", lower_ahead)
+    adapter.patch(stages.Lowered, "compile", compile_ahead)
+    adapter.patch(stages.Compiled, "__call__", run_ahead)
+    # JAX has one hook, and sets it whenever jax_debug_nans changes. It now gets ours whatever it asks for.
+    adapter.on_remove(lambda: api._update_debug_special_global(None))
+    adapter.patch(api, "_post_hook_state", _FixedHook())
+    hook.set_global(later_run)
+    _forget_fast_paths()
+
+
+class _FixedHook:
+    def set_global(self, hook: object) -> None:
+        pass
+
+    set_local = set_global
+
+
+def _forget_fast_paths() -> None:
+    """The next call of each function goes through Python again. Nothing is traced or compiled again for this."""
+    pjit._cpp_pjit_cache_fun_only.clear()
+    pjit._cpp_pjit_cache_explicit_attributes.clear()
+    _jax.PjitFunctionCache.clear_all()
+
+
+def _flatten(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+    info = getattr(function, "_jit_info", None)
+    if info is None:
+        return args
+    statics = info.static_argnums, info.static_argnames
+    return jax_jit.parse_arguments(args, tuple(kwargs.values()), tuple(kwargs), *statics, tree_util.tracing_registry)[1]
+
+
+def replace_contents(array: Any, other: Any) -> None:
+    """Make an array that the program already holds stand for another's values."""
+    if not isinstance(array, ArrayImpl):  # random keys
+        array, other = array._base_array, jax.random.key_data(other)
+    fitted = jax.device_put(jax.numpy.asarray(other, array.dtype), array.sharding if array.committed else None)
+    if fitted.weak_type != array.weak_type:
+        fitted = jax.lax.convert_element_type_p.bind(fitted, new_dtype=array.dtype, weak_type=True, sharding=None)
+    array._replace_with(fitted)
+
+
+def current_source() -> Any:
+    """The traceback and name stack that an equation made now would get."""
+    return source_info_util.current()
+
+
+def frames(source: Any) -> tuple[Frame, ...]:
+    """Innermost first. In a jaxpr they reach only as far out as the function that was traced."""
+    return tuple(zip(*source.traceback.raw_frames(), strict=True)) if source.traceback else ()
+
+
+def derivatives(source: Any) -> tuple[str, ...]:
+    """The "jvp" and "transpose" transforms in force, outermost first."""
+    stack = source.name_stack.stack
+    if not stack:
+        return ()
+    return tuple(e.name for e in stack if type(e) is source_info_util.Transform and e.name in ("jvp", "transpose"))
+
+
+def scopes(source: Any) -> tuple[str, ...]:
+    return tuple(entry.name for entry in source.name_stack.stack if type(entry) is source_info_util.Scope)
+
+
+def as_if_at(source: Any) -> contextlib.AbstractContextManager[Any]:
+    """Give new equations the source of an old one."""
+    stack = source_info_util.current_name_stack() + source.name_stack
+    return source_info_util.user_context(source.traceback, name_stack=stack)
+
+
+def defined_in(program: Program) -> str:
+    """The file of the function that was traced."""
+    return program.jaxpr.debug_info.func_filename or "<unknown>"
+
+
+def argument_names(program: Program) -> Sequence[str]:
+    return program.jaxpr.debug_info.safe_arg_names(len(program.in_avals))
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Step out of the program's transforms, mesh and checks, to do work of our own."""
+    with (
+        core.eval_context(),
+        source_info_util.set_name_stack(source_info_util.NameStack()),
+        mesh.use_abstract_mesh(mesh.empty_abstract_mesh),
+        pjit._internal_use_concrete_mesh(mesh.empty_concrete_mesh),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.log_compiles(False),
+        jax.no_tracing(False),
+        jax.transfer_guard("allow"),
+    ):
+        yield
+
+
+def device_order(array: Any) -> tuple[Any, ...]:
+    """Arrays can go into one computation only if this is the same for them all."""
+    return array.sharding._device_assignment
+
+
+def nested(eqn: Any) -> list[Any]:
+    """The jaxprs inside an equation."""
+    return list(core.jaxprs_in_params(eqn.params))
+
+
+def closed(jaxpr: Any) -> Program:
+    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def as_function(program: Program) -> Callable[..., Any]:
+    return core.jaxpr_as_fun(program)
+
+
+def no_source() -> Any:
+    return source_info_util.new_source_info()
+
+
+def is_same_function(one: Program, other: Program) -> bool:
+    """JAX traces a function again when a weakly typed argument, such as an initial 0.0, comes back with a dtype."""
+    return one is other or one.jaxpr.debug_info.func_src_info == other.jaxpr.debug_info.func_src_info
+
+
+def call_again(program: Program, inputs: Sequence[Any]) -> Sequence[Any]:
+    with core.eval_context():
+        return _jitted(program)(*inputs)
+
+
+@functools.lru_cache(maxsize=4)
+def _jitted(program: Program) -> Callable[..., Any]:
+    return jax.jit(as_function(program))

@@ -1,0 +1,134 @@
+"""A stretch of the program's compiled calls, with what is needed to run them again."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from whynan.frameworks.jax.arrays import is_float
+from whynan.frameworks.jax.private import ArrayImpl, Program
+
+OUTSIDE = -1
+_MAX_CALLS = 2000
+_MAX_BYTES = 2**28
+_UPDATE_ROOM = 10  # an update takes a few times the calls and bytes of its gradient
+
+
+class Ref(NamedTuple):
+    """Output `position` of a call, or one of the tape's sources if `call` is OUTSIDE."""
+
+    call: int
+    position: int
+
+
+class Call(NamedTuple):
+    program: Program
+    inputs: tuple[Any, ...]  # each a Ref, or a scalar that the program wrote out
+    source: Any
+    is_users: bool  # a function that the program jitted, as opposed to one of JAX's own
+
+
+@dataclass(eq=False)
+class Tape:
+    """Holds what came from outside, and the results that nothing has consumed yet. It keeps no activations."""
+
+    calls: list[Call] = field(default_factory=list)
+    sources: list[Any] = field(default_factory=list)
+    has_gradient: bool = False
+    _refs: dict[Hashable, Ref] = field(default_factory=dict)
+    _outputs: dict[Ref, weakref.ref[Any]] = field(default_factory=dict)
+    _held: dict[Ref, Any] = field(default_factory=dict)
+    _users: set[Program] = field(default_factory=set)
+    _bytes: int = 0
+    _limits: tuple[int, int] = (_MAX_CALLS, _MAX_BYTES)
+
+    @classmethod
+    def of_one_call(cls, program: Program, inputs: Sequence[Any], source: Any) -> Tape:
+        """Its sources are the call's inputs, one for one."""
+        sources = [value.copy() if isinstance(value, np.ndarray) else value for value in inputs]
+        return cls([Call(program, result_refs(len(inputs), OUTSIDE), source, True)], sources, has_gradient=True)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.calls) > self._limits[0] or self._bytes > self._limits[1]
+
+    @property
+    def is_overfull(self) -> bool:
+        """Too long even for a single gradient."""
+        return len(self.calls) > _UPDATE_ROOM**2 * _MAX_CALLS
+
+    @property
+    def has_users_calls(self) -> bool:
+        return bool(self._users)
+
+    def has_called(self, program: Program) -> bool:
+        return program in self._users
+
+    def add(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], source: Any, is_users: bool) -> None:
+        refs = tuple([self._find(value, is_users) for value in inputs])
+        number = len(self.calls)
+        self.calls.append(Call(program, refs, source, is_users))
+        if is_users:
+            self._users.add(program)
+        makes_floats = False
+        for position, array in enumerate(outputs):
+            ref = self._refs[id(array)] = Ref(number, position)
+            self._outputs[ref] = weakref.ref(array)
+            if type(array) is ArrayImpl and is_float(array.dtype):
+                makes_floats = True
+                self._held[ref] = array
+                self._bytes += array.nbytes
+        for ref in refs if makes_floats else ():
+            if type(ref) is Ref and ref in self._held and not self.calls[ref.call].is_users:
+                self._bytes -= self._held.pop(ref).nbytes
+
+    def note_gradient(self) -> None:
+        self.has_gradient = True
+        self._limits = _MAX_CALLS + _UPDATE_ROOM * len(self.calls), _MAX_BYTES + _UPDATE_ROOM * self._bytes
+
+    def close(self) -> dict[Ref, Any]:
+        """The results that outlive the tape, or that only the host has read. The tape lets go of them."""
+        alive = {ref: array for ref, weak in self._outputs.items() if (array := weak()) is not None}
+        self._refs, self._outputs, self._held = {}, {}, {}
+        return {ref: array for ref, array in alive.items() if type(array) is ArrayImpl and not array.is_deleted()}
+
+    def wiring(self) -> Hashable:
+        """Equal for tapes that do the same work on different values."""
+        return tuple([(call.program, *[ref for ref in call.inputs if type(ref) is Ref]) for call in self.calls])
+
+    def _find(self, value: Any, is_users: bool) -> Any:
+        if not hasattr(value, "sharding"):
+            return self._find_on_host(np.asarray(value), is_users)
+        ref = self._refs.get(id(value))
+        if ref is not None and (ref.call == OUTSIDE or self._outputs[ref]() is value):
+            return ref
+        return self._new_source(id(value), value)
+
+    def _find_on_host(self, array: Any, is_users: bool) -> Any:
+        """NumPy arrays are told apart by content, as JAX passes on new views of them, and programs refill them."""
+        if not array.ndim and not is_users:
+            return array.copy()
+        with np.errstate(all="ignore"):
+            array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        key = array.shape, array.dtype, array.flat[:8].tobytes()
+        ref = self._refs.get(key)
+        if ref is not None and self.sources[ref.position].tobytes() == array.tobytes():
+            return ref
+        return self._new_source(key, array)
+
+    def _new_source(self, key: Hashable, value: Any) -> Ref:
+        ref = self._refs[key] = Ref(OUTSIDE, len(self.sources))
+        self.sources.append(value)
+        self._bytes += getattr(value, "nbytes", 0)
+        return ref
+
+
+@functools.lru_cache(maxsize=64)
+def result_refs(count: int, call: int = 0) -> tuple[Ref, ...]:
+    return tuple(Ref(call, position) for position in range(count))

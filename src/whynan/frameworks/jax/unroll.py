@@ -1,0 +1,189 @@
+"""Flatten a tape with its values at hand, so that loops are unrolled and only the branches that ran are kept."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from whynan.frameworks.jax import arrays, primitives, private
+from whynan.frameworks.jax.frames import Place
+from whynan.frameworks.jax.graph import Entry, Outline, Slot, loop_body, split_scan, take_row
+from whynan.frameworks.jax.outcome import Outcome
+from whynan.frameworks.jax.plan import Plan, plan_training_loop
+from whynan.frameworks.jax.tape import Tape, result_refs
+from whynan.trace import ReplayError, Value
+
+MAX_OPS = 200_000
+
+
+@dataclass
+class FailedUpdate(Exception):
+    """A compiled loop ran many updates, and this one failed. Nothing after it matters."""
+
+    outcome: Outcome
+    inputs: list[Slot]
+    results: list[Value | None]
+    note: str
+
+
+class Unrolling(Outline):
+    """`count_update` is told of each sound iteration of a training loop. Without it, such a loop stays one op."""
+
+    def __init__(self, count_update: Callable[[Outcome], None] | None) -> None:
+        super().__init__()
+        self.arrays: dict[Value, Any] = {}  # of every source, on one device
+        self.spoiled: set[Value] = set()  # the values that are not finite
+        self.with_nan: set[Value] = set()
+        self._count_update = count_update
+
+    def source(self, contents: Any, aval: Any, name: str | None) -> Slot:
+        if hasattr(contents, "is_deleted") and contents.is_deleted():
+            raise ReplayError(f"{f'`{name}`' if name else 'one of its inputs'} was donated or deleted.")
+        if not getattr(contents, "is_fully_addressable", True):
+            raise ReplayError("its arrays are spread over several hosts.")
+        slot = super().source(contents, aval, name)
+        assert isinstance(slot.value, Value)
+        self.arrays[slot.value] = self._fill(slot, arrays.on_one_device(contents, aval))
+        return slot
+
+    def emit(self, name: str, slots: Sequence[Slot], *rest: Any) -> list[Slot]:  # type: ignore[override]
+        if len(self.nodes) >= MAX_OPS:
+            raise ReplayError(f"with its loops unrolled, it has more than {MAX_OPS:,} operations.")
+        if name == "io_callback":
+            raise ReplayError("it calls `io_callback`, whose effect must not happen twice.")
+        outputs = super().emit(name, slots, *rest)
+        try:
+            computed = self.nodes[-1].compute([slot.array for slot in slots], False)
+        except Exception as error:
+            raise ReplayError(f"JAX cannot run `{name}` alone: {error}") from error
+        for slot, array in zip(outputs, computed, strict=True):
+            self._fill(slot, array)
+        return outputs
+
+    def _fill(self, slot: Slot, array: Any) -> Any:
+        slot.array = array
+        if isinstance(slot.value, Value) and not arrays.is_finite(array):
+            self.spoiled.add(slot.value)
+            self.with_nan.update([slot.value] * arrays.has_nan(array))
+        return array
+
+    def cond(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
+        return self.inline(eqn.params["branches"][int(self.solid(inputs[0]).array)], inputs[1:], place)
+
+    def scan(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
+        indices = range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]
+        if place.derivatives or not (plan := plan_training_loop(eqn)):
+            return self.iterate(eqn, inputs, place, indices)
+        consts, carry, stacks = split_scan(eqn, [self.solid(entry) for entry in inputs])
+        batches = ([take_row(stack.array, index) for stack in stacks] for index in indices)
+        if failed := self._first_failure(eqn, plan, consts, carry, batches):
+            number, outcome = failed
+            rows = [
+                self.source(row, aval, _name(stack)) if _name(stack) else self.row(stack, indices[number], aval, place)
+                for stack, row, aval in zip(
+                    stacks,
+                    split_scan(eqn, outcome.tape.sources)[2],
+                    split_scan(eqn, loop_body(eqn).in_avals)[2],
+                    strict=True,
+                )
+            ]
+            self._enter_failure(eqn, outcome, number, consts, carry, rows, place)
+        return self.primitive(eqn, inputs, place)
+
+    def while_loop(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
+        test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+        first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+        slots = [self.solid(entry) for entry in inputs]
+        consts, carry = slots[first:second], slots[second:]
+        if test.out_avals[0].shape:  # under vmap, each sample has a loop of its own length
+            return self._masked_loop(eqn, slots, place)
+        run_test = jax.jit(private.as_function(test))
+
+        def goes_on(carried: Sequence[Any]) -> bool:
+            return bool(run_test(*(slot.array for slot in slots[:first]), *carried)[0])
+
+        if not place.derivatives and (plan := plan_training_loop(eqn)):
+            if failed := self._first_failure(eqn, plan, consts, carry, itertools.repeat([]), goes_on):
+                self._enter_failure(eqn, failed[1], failed[0], consts, carry, [], place)
+            return self.primitive(eqn, inputs, place)
+        outer, self.iteration = self.iteration, 0
+        while goes_on([slot.array for slot in carry]):
+            carry = [self.solid(entry) for entry in self.inline(body, [*consts, *carry], place)]
+            self.iteration += 1
+        self.iteration = outer
+        return carry
+
+    def _masked_loop(self, eqn: Any, slots: list[Slot], place: Place) -> Sequence[Entry]:
+        first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+        carry = slots[second:]
+        outer, self.iteration = self.iteration, 0
+        while (
+            active := self.solid(self.inline(eqn.params["cond_jaxpr"], slots[:first] + carry, place)[0])
+        ).array.any():
+            advanced = self.inline(eqn.params["body_jaxpr"], slots[first:second] + carry, place)
+            carry = [
+                self.emit("where", [active, self.solid(new), old], [var.aval], place, primitives.where_leading)[0]
+                for new, old, var in zip(advanced, carry, eqn.outvars, strict=True)
+            ]
+            self.iteration += 1
+        self.iteration = outer
+        return carry
+
+    def _first_failure(
+        self,
+        eqn: Any,
+        plan: Plan,
+        consts: list[Slot],
+        start: list[Slot],
+        batches: Iterator[list[Any]],
+        goes_on: Callable[[Sequence[Any]], bool] = lambda carry: True,
+    ) -> tuple[int, Outcome] | None:
+        """Run a training loop one compiled iteration at a time."""
+        if self._count_update is None:
+            return None
+        body = loop_body(eqn)
+        run = jax.jit(private.as_function(body))
+        refs = result_refs(len(plan.kinds))
+        fixed, carry = jax.device_put([slot.array for slot in consts]), [slot.array for slot in start]
+        for number, batch in enumerate(batches):
+            if not goes_on(carry):
+                break
+            inputs = [*fixed, *carry, *batch]
+            results = run(*inputs)
+            outcome = Outcome(Tape.of_one_call(body, inputs, private.no_source()), refs, results, plan)
+            outcome.settle()
+            if outcome.failed("loss", "weight"):
+                return number, outcome
+            self._count_update(outcome)
+            carry = results[: len(carry)]
+        return None
+
+    def _enter_failure(
+        self,
+        eqn: Any,
+        outcome: Outcome,
+        number: int,
+        consts: list[Slot],
+        start: list[Slot],
+        rows: list[Slot],
+        place: Place,
+    ) -> None:
+        body = loop_body(eqn)
+        state = slice(len(consts), len(consts) + len(start))
+        carry = [
+            self.source(array, aval, _name(slot))
+            for array, aval, slot in zip(outcome.tape.sources[state], body.in_avals[state], start, strict=True)
+        ]
+        inputs = [*consts, *carry, *rows]
+        values = [self.solid(entry).value for entry in self.inline(body, inputs, place)]
+        line = f" on line {place.location.line}" if place.location else ""
+        note = f"this update is iteration {number} of the compiled loop{line}, counting from 0."
+        raise FailedUpdate(outcome, inputs, [value if isinstance(value, Value) else None for value in values], note)
+
+
+def _name(slot: Slot) -> str | None:
+    return slot.value.source.name if isinstance(slot.value, Value) and slot.value.source else None
