@@ -40,16 +40,17 @@ class Place:
     site: tuple[Frame, ...] = ()  # that, with the sites of the calls around it
     group: tuple[Frame, ...] = ()  # as `site`, but one for all of a function that has its own derivative rule
     checkpointed: bool = False  # inside `jax.checkpoint`, whose forward ops lose the frames of the call
+    is_one_site: bool = False  # a call of one of JAX's own functions, which its backward pass may have inlined
 
     def enter(self, info: Any, checkpoint: bool = False) -> Place:
         frames = private.frames(info)
-        site = _outside(frames, ("process_primitive",))
+        site = () if self.is_one_site else _outside(frames, ("process_primitive",))
         group = _outside(site, _CUSTOM_RULES)
         return Place(
             frames + self.frames,
             self.derivatives + private.derivatives(info),
             self.scopes + private.scopes(info),
-            site,
+            site or self.own_site,
             site + self.site,
             self.group if len(self.group) < len(self.site) else group + self.site,
             checkpoint or self.checkpointed,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -79,7 +79,8 @@ class Outline:
                         sources[ref.position] = self.source(tape.sources[ref.position], aval, name or None)
                         self.sources.append(sources[ref.position])
                     inputs.append(sources[ref.position])
-            outputs = self.inline(portable(call.program), inputs, Place().enter(call.source))
+            place = replace(Place().enter(call.source), is_one_site=not call.is_users)
+            outputs = self.inline(portable(call.program), inputs, place)
             self._outputs.update((Ref(number, position), entry) for position, entry in enumerate(outputs))
 
     def result(self, ref: Ref) -> Value | None:
