@@ -41,9 +41,9 @@ def in_python_loop(wrap):
 
 def split(loss_fn, data, optimizer=None, params=None):
     optimizer, params = optimizer or optax.adam(1e-2), params or start()
-    gradient, state = jax.jit(jax.grad(loss_fn)), optimizer.init(params)
+    gradient, state = jax.jit(jax.value_and_grad(loss_fn)), optimizer.init(params)
     for x in data:
-        updates, state = optimizer.update(gradient(params, x), state, params)
+        updates, state = optimizer.update(gradient(params, x)[1], state, params)
         params = optax.apply_updates(params, updates)
     return params
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from whynan.frameworks.jax.arrays import is_float
-from whynan.frameworks.jax.private import ArrayImpl, Program
+from whynan.frameworks.jax.private import ArrayImpl, Program, derivatives
 
 OUTSIDE = -1
 _MAX_CALLS = 2000
@@ -85,7 +85,7 @@ class Tape:
                 self._held[ref] = array
                 self._bytes += array.nbytes
         for ref in refs if makes_floats else ():
-            if type(ref) is Ref and ref in self._held and not self.calls[ref.call].is_users:
+            if type(ref) is Ref and ref in self._held and not self._is_for_the_program(ref):
                 self._bytes -= self._held.pop(ref).nbytes
 
     def note_gradient(self) -> None:
@@ -101,6 +101,11 @@ class Tape:
     def wiring(self) -> Hashable:
         """Equal for tapes that do the same work on different values."""
         return tuple([(call.program, *[ref for ref in call.inputs if type(ref) is Ref]) for call in self.calls])
+
+    def _is_for_the_program(self, ref: Ref) -> bool:
+        """What the program's own function returned is a result, unless JAX made it return that for a derivative."""
+        call = self.calls[ref.call]
+        return call.is_users and not derivatives(call.source)
 
     def _find(self, value: Any, is_users: bool) -> Any:
         if not hasattr(value, "sharding"):
