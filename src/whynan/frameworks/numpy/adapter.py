@@ -1,0 +1,96 @@
+"""Attach to NumPy. Every framework imports it, so first find out whether it is the one that trains."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING
+
+from whynan import source
+from whynan.finding import Finding
+from whynan.frameworks import Adapter
+from whynan.frameworks.numpy import private
+from whynan.session import Session
+
+if TYPE_CHECKING:
+    from whynan.frameworks.numpy.preprocessing import Preprocessing
+    from whynan.frameworks.numpy.program import Program
+
+_FRAMEWORKS = frozenset({"torch", "tensorflow", "keras", "tf_keras", "jax"})
+_BUILT_ON_THEM = frozenset({"flax", "optax", "equinox", "lightning", "pytorch_lightning", "transformers"})
+
+
+def install(session: Session) -> Adapter:
+    return _NumpyAdapter(session)
+
+
+class _NumpyAdapter(Adapter):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self._program: Program | None = None
+        self._preprocessing: Preprocessing | None = None
+        self._cleared: set[str] = set()  # files that use no other framework
+        if private.AVAILABLE:
+            private.listen(self, self._on_error)
+        session.annotators.append(self._annotate)
+        self.on_remove(lambda: session.annotators.remove(self._annotate))
+        frame = source.user_frame()
+        if not self._is_elsewhere(frame):
+            from whynan.frameworks.numpy.program import Program
+
+            self._program = Program(session, self._is_elsewhere)
+            self.on_remove(self._program.remove)
+
+    def finish(self, error: BaseException | None) -> None:
+        if self._program:
+            self._program.finish(error)
+
+    def _is_elsewhere(self, frame: FrameType | None) -> bool:
+        """Whether another framework does the training, going by what is loaded and by the user's file at `frame`."""
+        if any(name != "numpy" for name in self._session.report.watched):
+            return True
+        # A `watch` block may sit in a process that loaded a framework for something else, such as a test run.
+        if self._session.exits and any(name in sys.modules for name in _FRAMEWORKS):
+            return True
+        if frame is None or frame.f_code.co_filename in self._cleared:
+            return False
+        from whynan.frameworks.numpy.syntax import parsed
+
+        modules = [thing.__name__ for thing in frame.f_globals.values() if type(thing) is ModuleType]
+        used = parsed(frame.f_code.co_filename).imports | {name.partition(".")[0] for name in modules}
+        if used & (_FRAMEWORKS | _BUILT_ON_THEM):
+            return True
+        self._cleared.add(frame.f_code.co_filename)
+        return False
+
+    def _on_error(self, kind: str, ufunc: str, frame: FrameType) -> None:
+        user = None if self._session.busy else _caller(frame)
+        if user is None:
+            return
+        if self._program and self._program.active:
+            self._program.on_error(kind, ufunc, user)
+        if self._program and self._program.active and self._program.trains:
+            return
+        if self._preprocessing is None or self._preprocessing.is_new(user):
+            with self._session.guard("noting where NumPy made a NaN"):
+                self._linker().on_error(kind, ufunc, user)
+
+    def _annotate(self, finding: Finding) -> None:
+        if finding.cause == "bad-input" and finding.framework != "numpy":
+            self._linker().annotate(finding)
+
+    def _linker(self) -> Preprocessing:
+        from whynan.frameworks.numpy.preprocessing import Preprocessing
+
+        self._preprocessing = self._preprocessing or Preprocessing()
+        return self._preprocessing
+
+
+def _caller(frame: FrameType | None) -> FrameType | None:
+    """The user's frame that an error is owed to. What a library computes as it is imported is its own affair."""
+    while frame is not None and not source.is_user_file(frame.f_code.co_filename):
+        if frame.f_code.co_name == "<module>":
+            return None
+        frame = frame.f_back
+    return frame

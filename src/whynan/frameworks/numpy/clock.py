@@ -1,0 +1,161 @@
+"""Steps, weights and losses, which no framework marks here. They are read off the program's loops and names."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from dataclasses import dataclass
+from types import FrameType
+
+import numpy as np
+
+from whynan.frameworks.numpy import syntax
+from whynan.frameworks.numpy.evaluate import Context, Evaluator
+from whynan.frameworks.numpy.graph import Node
+from whynan.frameworks.numpy.ledger import Ledger
+from whynan.frameworks.numpy.syntax import Statement, text
+from whynan.history import StepStats
+from whynan.session import Session
+
+LOSS = re.compile(r"loss|cost|(?<![a-z])(mse|nll)(?![a-z])|entropy", re.IGNORECASE)
+_RATE = re.compile(r"(?<![a-z])(lr|rate|alpha|eta|step_?size|velocity)(?![a-z])", re.IGNORECASE)
+_REPETITION = re.compile(r"seed|fold|trial|run|restart|attempt|rep", re.IGNORECASE)
+_MAX_WEIGHTS = 256
+_UNBOUNDED = range(2**62)
+
+
+@dataclass
+class Loop:
+    statement: Statement
+    counter: str | None = None
+    values: range | None = None  # that the counter takes
+    position: int = -1
+    exact: bool = True  # passes that no counter numbers are only known if we saw them all
+
+    @property
+    def is_of_batches(self) -> bool:
+        if self.values is None or self.values is _UNBOUNDED:
+            return False
+        return self.values.step > 1 or "batch" in text(self.statement.expressions[0]) + (self.counter or "")
+
+
+Loops = dict[Statement, Loop]  # those that a frame is in, outermost first
+
+
+class Clock:
+    def __init__(self, session: Session, ledger: Ledger) -> None:
+        self._session = session
+        self._ledger = ledger
+        self.loop: Loop | None = None  # the one whose passes are the steps
+        self.inner: Loop | None = None  # its batches, if they can be counted too
+        self._stats: StepStats | None = None
+        self._norms: dict[object, float] = {}
+        self._updated: set[object] = set()  # the weights in `_stats`
+        self._passes: dict[Statement, int] = {}  # seen so far, of each loop that has no counter
+        self.weights: set[str] = set()  # their names
+
+    def enter(self, loops: Loops, frame: FrameType, statement: Statement) -> None:
+        """Bring a frame's loops up to date with the statement that it is about to run."""
+        for left in [loop for loop in loops if loop not in statement.loops and loop is not statement]:
+            del loops[left]
+        for header in statement.loops:
+            loop = loops.get(header) or loops.setdefault(header, self._describe(header, frame))
+            count = frame.f_locals.get(loop.counter) if loop.counter else None
+            if type(count) is int and loop.values is not None and count in loop.values:
+                loop.position = loop.values.index(count)
+            else:
+                loop.exact = not self._ledger.gaps
+                begins = statement.parent is header and statement.previous is None
+                loop.position = self._passes[header] = self._passes.get(header, -1) + begins
+
+    def step(self, stack: list[Loops]) -> int | None:
+        loops = [loop for loops in stack for loop in loops.values()]
+        counted = [loop for loop in loops if loop.counter and not _REPETITION.match(loop.counter)]
+        first = next((loop for loop in loops if loop in counted or isinstance(loop.statement.node, ast.While)), None)
+        if not loops:
+            return None
+        self.loop, self.inner = first or loops[0], None
+        step = max(self.loop.position, 0)
+        for below in loops[loops.index(self.loop) + 1 :][:1]:
+            if below.values and below.is_of_batches:
+                self.inner = below
+                step = step * len(below.values) + max(below.position, 0)
+        return step
+
+    def note(self, statement: Statement, name: str, node: Node, step: int | None) -> None:
+        """Take what the history needs from a value that was stored."""
+        if step is None:
+            return
+        if node.op in ("add", "sub") and isinstance(before := node.inputs[0], Node) and _is_update(statement):
+            node.is_update = before.is_weight = node.is_weight = True
+            self.weights.add(name)
+            if (statement, before.shape) in self._updated:
+                self.flush()  # a step of many updates gets an entry for each
+            stats = self._open(step)
+            self._updated.add((statement, before.shape))
+            if len(self._norms) < _MAX_WEIGHTS and before.finite and np.any(before.value):
+                self._norms[statement, before.shape] = _norm(before)
+                self._stats = stats._replace(weight_norm=math.hypot(*self._norms.values()))
+        elif is_loss(name, node) and node.finite and node.op != "add":  # a running total grows by itself
+            self._stats = self._open(step)._replace(loss=float(np.ravel(node.value)[0]))
+
+    def flush(self) -> None:
+        if self._stats is not None:
+            self._session.history.add(self._stats)
+            self._stats = None
+            self._updated.clear()
+
+    def _open(self, step: int) -> StepStats:
+        if self._stats is not None and self._stats.step != step:
+            restarted = step == 0
+            self.flush()
+            if restarted:
+                self._session.history.forget_from(0)
+                self._norms = {}
+        self._session.report.steps = max(self._session.steps, step)
+        self._stats = self._stats or StepStats(step)
+        return self._stats
+
+    def _describe(self, header: Statement, frame: FrameType) -> Loop:
+        node = header.node
+        if isinstance(node, ast.While):
+            counts = [step.target for step in node.body if isinstance(step, ast.AugAssign) and text(step.value) == "1"]
+            return Loop(header, text(counts[0]), _UNBOUNDED) if counts else Loop(header)
+        if not isinstance(node, ast.For) or not isinstance(node.iter, ast.Call):
+            return Loop(header)
+        counter, source = header.targets[0], node.iter
+        if text(source.func).endswith("tqdm") and source.args and isinstance(source.args[0], ast.Call):
+            source = source.args[0]
+        if not isinstance(counter, ast.Name) or text(source.func) not in ("range", "trange", "enumerate"):
+            return Loop(header)
+        if text(source.func) == "enumerate":
+            return Loop(header, counter.id, _UNBOUNDED) if len(source.args) == 1 else Loop(header)
+        evaluator = Evaluator(Context(self._ledger), frame.f_code, frame.f_locals, frame.f_globals, frame.f_builtins)
+        values = evaluator.apply("range", range, source, *map(evaluator.evaluate, source.args))
+        return Loop(header, counter.id, values) if type(values) is range else Loop(header)
+
+
+def is_loss(name: str, node: Node) -> bool:
+    return node.size == 1 and node.op is not None and bool(LOSS.search(name)) and "best" not in name
+
+
+def _is_update(statement: Statement) -> bool:
+    """`w -= ...`, `w = w - ...`, or the same with `+` and something that reads like a learning rate."""
+    node = statement.node
+    if isinstance(node, ast.AugAssign):
+        operator, change = node.op, node.value
+    elif isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
+        operator, change = node.value.op, node.value.right
+        if syntax.text(node.value.left) != syntax.text(node.targets[0]) or not _RATE.search(text(change)):
+            return False
+    else:
+        return False
+    looks_like_a_step = _RATE.search(text(change)) or any(isinstance(part, ast.Mult) for part in ast.walk(change))
+    return bool(looks_like_a_step if isinstance(operator, ast.Sub) else _RATE.search(text(change)))
+
+
+def _norm(weight: Node) -> float:
+    values = np.abs(np.asarray(weight.value, dtype=np.float64))
+    largest = float(values.max())  # squares would overflow long before the weights do
+    return min(largest * float(np.linalg.norm(values / largest)), 1e308)

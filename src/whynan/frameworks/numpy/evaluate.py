@@ -1,0 +1,390 @@
+"""Evaluate the user's expressions a second time, op by op, on copies and with no side effect.
+
+The result is a `Node`, a plain Python object of the program's, or `Opaque` where going on would not be safe.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import math
+import operator
+from collections import ChainMap, OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from whynan import vocabulary
+from whynan.frameworks.numpy import operations
+from whynan.frameworks.numpy.graph import Node, Opaque, Site, is_numeric
+from whynan.frameworks.numpy.ledger import Ledger
+from whynan.frameworks.numpy.syntax import text
+from whynan.source import is_user_file
+
+MAX_ITEMS = 64  # of a loop or a list that is evaluated item by item
+MAPPINGS = (dict, defaultdict, OrderedDict)
+_PLAIN = (int, float, bool, str, range, type, type(None), type(...))
+_ARRAY_FACTS = ("shape", "size", "ndim", "dtype")
+_MISSING = object()
+
+
+@dataclass
+class Context:
+    """What all the scopes of one statement share."""
+
+    ledger: Ledger
+    step: int | None = None
+    in_loop: bool = False
+    fuel: int = 600  # ops, after which everything is opaque
+    nodes: list[Node] = field(default_factory=list)  # all that was read or computed
+    generators: dict[int, Any] = field(default_factory=dict)  # copies of the random generators
+
+
+@dataclass
+class Method:
+    owner: Any
+    name: str
+
+
+class Store(NamedTuple):
+    """An attribute or an item that we have assigned to, in place of the program's own."""
+
+    owner: Any
+    key: Any
+    value: Any
+
+
+class Evaluator:
+    """Expressions in one scope. What is assigned goes to `overlay` and `stores`, never to the program."""
+
+    def __init__(self, context: Context, code: CodeType, *scopes: Mapping[str, Any]) -> None:
+        self.context = context
+        self.code = code
+        self.overlay: dict[str, Any] = {}
+        self.stores: dict[tuple[int, Any], Store] = {}  # by the owner's id and the key
+        self.names: Mapping[str, Any] = ChainMap(self.overlay, *scopes)  # type: ignore[arg-type]
+
+    def site(self, node: ast.expr | ast.stmt) -> Site:
+        return Site(self.code.co_filename, self.code.co_name, node)
+
+    def evaluate(self, node: ast.expr) -> Any:
+        handler = getattr(self, f"_on_{type(node).__name__.lower()}", None)
+        return handler(node) if handler else self.opaque(node)
+
+    def opaque(self, node: ast.AST) -> Opaque:
+        children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        return Opaque.of(*[self.lifted(self.evaluate(child), child) for child in children])
+
+    def call_user(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any], at: ast.Call) -> Any:
+        return Opaque.of(arguments, keywords)
+
+    def lift(self, thing: Any, at: ast.expr | ast.stmt, container: Any = None) -> Any:
+        if type(thing) in (Node, Opaque, int, str):
+            return thing
+        thing = self.context.ledger.read(thing, self.site(at), text(at), container)
+        if type(thing) is Node:
+            self.context.nodes.append(thing)
+        return thing
+
+    def lifted(self, thing: Any, at: ast.expr | ast.stmt, depth: int = 0) -> Any:
+        """`thing`, with nodes in place of the arrays inside it."""
+        if type(thing) is Method:
+            return thing.owner
+        if type(thing) not in (list, tuple, dict) or depth > 2:
+            return thing
+        if len(thing) > MAX_ITEMS:
+            numbers = type(thing) is not dict and len(thing) < 10**6 and all(isinstance(x, float) for x in thing)
+            return self.lift(np.array(thing), at, thing) if numbers else thing
+        if type(thing) is dict:
+            return {key: self.lifted(self.lift(item, at, thing), at, depth + 1) for key, item in thing.items()}
+        return type(thing)(self.lifted(self.lift(item, at, thing), at, depth + 1) for item in thing)
+
+    def apply(self, op: str, function: Callable[..., Any], at: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Call a function that has no side effect, if its arguments are all plain data."""
+        given = [self.lifted(argument, at) for argument in arguments]
+        named = {key: self.lifted(argument, at) for key, argument in keywords.items()}
+        inputs: list[Node | float] = []
+        self.context.fuel -= 1
+        if self.context.fuel < 0 or not _gather([*given, *named.values()], inputs):
+            return Opaque.of(given, named)
+        if op in vocabulary.ELEMENTWISE and all(type(argument) in (Node, int, float, bool) for argument in given):
+            numbers = [argument if type(argument) is Node else float(argument) for argument in given]
+            inputs = numbers + [x for x in inputs if isinstance(x, Node) and x not in numbers]
+        operands = [operand for operand in inputs if isinstance(operand, Node)]
+
+        def compute(values: list[Any]) -> Any:
+            known = dict(zip(operands, values, strict=True))
+            extra = {key: _fill(argument, known) for key, argument in named.items()}
+            if type(extra.get("out")) is np.ndarray:
+                extra["out"] = extra["out"].copy()
+            return function(*_fill(given, known), **extra)
+
+        try:
+            result = compute([operand.value for operand in operands])
+        except Exception:  # the program is about to raise the same, or it writes to an argument
+            return Opaque.of(given, named)
+        if op == "nansum" and operands and operands[0].size == 0:
+            op = "mean"
+        if op in ("max", "min") and type(function) is type(max) and len(given) > 1:
+            op += "imum"
+        attrs = operations.attributes(op, given, named)
+        if isinstance(result, tuple) and all(map(is_numeric, result)):
+            picks = [lambda values, at=at: compute(values)[at] for at in range(len(result))]
+            return tuple(self._made(*pair, op, inputs, attrs, at) for pair in zip(result, picks, strict=True))
+        if is_numeric(result) or (type(result) is float and operands):
+            return self._made(result, compute, op, inputs, attrs, at)
+        if op == "compare":
+            for operand in operands:
+                operand.examine()
+        return result
+
+    def _made(self, value: Any, compute: Any, op: str, inputs: list[Any], attrs: dict[str, Any], at: Any) -> Node:
+        context = self.context
+        if type(value) is np.ndarray:
+            value.flags.writeable = False
+            context.ledger.bytes += value.nbytes if value.flags.owndata else 0
+        node = Node(value, self.site(at), op, inputs, compute, attrs, step=context.step, in_loop=context.in_loop)
+        if node.nans and any(isinstance(operand, float) and math.isnan(operand) for operand in inputs):
+            node = Node(value, node.site, step=context.step)  # a gap that the program marks with NaN is data
+        context.nodes.append(node)
+        return node
+
+    def items(self, thing: Any, at: ast.expr) -> list[Any] | None:
+        """What a loop over `thing` would get, if that is short and can be had without using anything up."""
+        if type(thing) is Node and thing.shape and thing.shape[0] <= MAX_ITEMS and thing.columns is None:
+            return [self.apply("index", operator.getitem, at, thing, row) for row in range(thing.shape[0])]
+        if type(thing) in (list, tuple, range, dict) and len(thing) <= MAX_ITEMS:
+            return [self.lift(item, at, thing) for item in thing]
+        return None
+
+    def truth(self, node: ast.expr) -> bool | None:
+        value = self.evaluate(node)
+        if type(value) is Node:
+            return bool(value.value) if value.size == 1 else None
+        return bool(value) if type(value) in (*_PLAIN, list, tuple, dict) else None
+
+    def _on_constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _on_name(self, node: ast.Name) -> Any:
+        thing = self.names.get(node.id, _MISSING)
+        return Opaque() if thing is _MISSING else self.lift(thing, node)
+
+    def _on_tuple(self, node: ast.Tuple | ast.List) -> Any:
+        if any(isinstance(element, ast.Starred) for element in node.elts):
+            return self.opaque(node)
+        return (tuple if isinstance(node, ast.Tuple) else list)(self.evaluate(element) for element in node.elts)
+
+    _on_list = _on_tuple
+
+    def _on_dict(self, node: ast.Dict) -> Any:
+        keys = [key.value for key in node.keys if isinstance(key, ast.Constant)]
+        if len(keys) < len(node.keys):
+            return self.opaque(node)
+        return dict(zip(keys, map(self.evaluate, node.values), strict=True))
+
+    def _on_slice(self, node: ast.Slice) -> Any:
+        bounds = [bound and self.evaluate(bound) for bound in (node.lower, node.upper, node.step)]
+        return self.apply("slice", slice, node, *bounds)
+
+    def _on_binop(self, node: ast.BinOp) -> Any:
+        if type(node.op) not in operations.OPERATORS:
+            return self.opaque(node)
+        op, function = operations.OPERATORS[type(node.op)]
+        left, right = self.evaluate(node.left), self.evaluate(node.right)
+        if type(left) in (list, tuple, str) and type(right) is type(left) and op == "add":
+            return left + right
+        if type(left) is str:
+            return Opaque.of(self.lifted(right, node.right))
+        return self.apply(op, function, node, left, right)
+
+    def _on_unaryop(self, node: ast.UnaryOp) -> Any:
+        return self.apply(*operations.OPERATORS[type(node.op)], node, self.evaluate(node.operand))
+
+    def _on_compare(self, node: ast.Compare) -> Any:
+        kind = type(node.ops[0])
+        if len(node.ops) > 1 or kind in (ast.In, ast.NotIn):
+            return self.opaque(node)
+        left, right = self.evaluate(node.left), self.evaluate(node.comparators[0])
+        if kind in (ast.Is, ast.IsNot):
+            return Opaque() if Opaque in (type(left), type(right)) else (left is right) == (kind is ast.Is)
+        return self.apply(*operations.OPERATORS[kind], node, left, right)
+
+    def _on_boolop(self, node: ast.BoolOp) -> Any:
+        for operand in node.values[:-1]:
+            truth = self.truth(operand)
+            if truth is None:
+                return Opaque()
+            if truth == isinstance(node.op, ast.Or):
+                return self.evaluate(operand)
+        return self.evaluate(node.values[-1])
+
+    def _on_ifexp(self, node: ast.IfExp) -> Any:
+        truth = self.truth(node.test)
+        return Opaque() if truth is None else self.evaluate(node.body if truth else node.orelse)
+
+    def _on_lambda(self, node: ast.Lambda) -> Any:
+        return Opaque()
+
+    def _on_attribute(self, node: ast.Attribute) -> Any:
+        owner = self.evaluate(node.value)
+        if type(owner) is Opaque or (type(owner) is Node and owner.columns is not None):
+            if node.attr in ("isna", "isnull", "notna", "notnull", "fillna", "dropna", "interpolate"):
+                for part in Opaque.of(owner).parts:
+                    part.examine()
+            return Opaque.of(owner)
+        if type(owner) is Node:
+            if node.attr == "T":
+                return self.apply("move", np.transpose, node, owner)
+            return (
+                getattr(np.asarray(owner.value), node.attr) if node.attr in _ARRAY_FACTS else Method(owner, node.attr)
+            )
+        if type(owner) in (list, dict, str, np.random.Generator, np.random.RandomState):
+            return Method(owner, node.attr)
+        store = self.stores.get((id(owner), node.attr))
+        return self.lift(store.value if store else attribute(owner, node.attr), node)
+
+    def _on_subscript(self, node: ast.Subscript) -> Any:
+        owner, index = self.evaluate(node.value), self.evaluate(node.slice)
+        if type(owner) is Node and owner.columns is None:
+            return self.apply("index", operator.getitem, node, owner, index)
+        if owner is np.c_ or owner is np.r_:
+            return self.apply("move", owner.__getitem__, node, index)
+        if type(owner) in (list, tuple) and type(index) is slice:
+            return owner[index] if _gather([index.start, index.stop, index.step], []) else Opaque()
+        key = key_of(index)
+        if store := self.stores.get((id(owner), key)):
+            return store.value
+        if type(owner) in MAPPINGS and key in owner:
+            return self.lift(owner[key], node, owner)
+        if type(owner) in (list, tuple, range) and type(key) is int and -len(owner) <= key < len(owner):
+            return self.lift(owner[key], node, owner)
+        return Opaque.of(owner)
+
+    def _on_joinedstr(self, node: ast.JoinedStr) -> Any:
+        """A key such as f"W{layer}" is worked out. Any other text only shows its values."""
+        fields = [part for part in node.values if isinstance(part, ast.FormattedValue)]
+        pieces = [self.evaluate(part.value if part in fields else part) for part in node.values]  # type: ignore[attr-defined]
+        if all(type(piece) in (int, str) for piece in pieces) and not any(part.format_spec for part in fields):
+            return "".join(map(str, pieces))
+        return Opaque.of(*[self.lifted(piece, node) for piece in pieces])
+
+    def _on_call(self, node: ast.Call) -> Any:
+        function = self.evaluate(node.func)
+        arguments: list[Any] = []
+        whole = all(keyword.arg for keyword in node.keywords)
+        for argument in node.args:
+            if isinstance(argument, ast.Starred):
+                spread = self.items(self.evaluate(argument.value), argument)
+                arguments += spread or []
+                whole &= spread is not None
+            else:
+                arguments.append(self.evaluate(argument))
+        keywords = {keyword.arg or "": self.evaluate(keyword.value) for keyword in node.keywords}
+        result = self._call(function, arguments, keywords, node) if whole else _MISSING
+        if result is not _MISSING:
+            return result
+        return Opaque.of(*[self.lifted(part, node) for part in (function, *arguments, *keywords.values())])
+
+    def _call(self, function: Any, arguments: list[Any], keywords: dict[str, Any], node: ast.Call) -> Any:
+        if type(getattr(np.random, "rand", None)) is type(function):  # np.random.normal and its kin
+            owner = getattr(function, "__self__", None)
+            function = Method(owner, function.__name__) if type(owner) is np.random.RandomState else function
+        if type(function) is Method:
+            return self._call_method(function, arguments, keywords, node)
+        if op := operations.function_name(function):
+            return self.apply(op, function, node, *arguments, **keywords)
+        if function is str and [type(argument) for argument in arguments] == [int]:
+            return str(arguments[0])
+        if function is len and arguments and type(arguments[0]) in (Node, list, tuple, dict, range):
+            return (*arguments[0].shape, Opaque())[0] if type(arguments[0]) is Node else len(arguments[0])
+        if any(function is safe for safe in (zip, enumerate, reversed, list, tuple)) and not keywords:
+            sequences = [self.items(argument, node) for argument in arguments]
+            if None in sequences or (len(sequences) != 1 and function is not zip):
+                return _MISSING
+            return (tuple if function is tuple else list)(function(*sequences))
+        if type(function) not in (FunctionType, MethodType, type):
+            function = attribute(function, "__call__")
+        if type(function) is MethodType:
+            function, arguments = function.__func__, [function.__self__, *arguments]
+        if type(function) is FunctionType and is_user_file(function.__code__.co_filename):
+            return self.call_user(function, arguments, keywords, node)
+        return _MISSING
+
+    def _call_method(self, method: Method, arguments: list[Any], keywords: dict[str, Any], node: ast.Call) -> Any:
+        owner, name = method.owner, method.name
+        if type(owner) is Node and (op := operations.method_name(name)):
+            return self.apply(op, lambda x, *a, **k: getattr(x, name)(*a, **k), node, owner, *arguments, **keywords)
+        if type(owner) is dict and name in ("items", "values", "keys"):
+            return list(getattr(owner, name)())
+        if type(owner) in (np.random.Generator, np.random.RandomState):
+            generators = self.context.generators
+            twin = generators[id(owner)] = generators.get(id(owner)) or copy.deepcopy(owner)
+            drawn = self.apply("random", getattr(twin, name), node, *arguments, **keywords)
+            if type(drawn) is Node:
+                drawn.compute = None  # a second draw would differ
+            return drawn
+        return _MISSING
+
+
+def key_of(index: Any) -> Any:
+    """A dict's key or a list's position as plain Python; None if it is anything more."""
+    if type(index) is Node and not index.shape:
+        return np.asarray(index.value).item()
+    if type(index) is tuple:
+        parts = tuple(map(key_of, index))
+        return None if None in parts else parts
+    return index if type(index) in (int, str) else None
+
+
+def attribute(owner: Any, name: str) -> Any:
+    """`getattr` that runs none of the program's code."""
+    if type(owner) is ModuleType:
+        return vars(owner).get(name, Opaque())
+    is_class = issubclass(type(owner), type)
+    classes = (owner if is_class else type(owner)).__mro__
+    found = next((vars(cls)[name] for cls in classes if name in vars(cls)), _MISSING)
+    if type(found) is MemberDescriptorType or type(found).__name__ == "_tuplegetter":  # a slot or a named field
+        try:
+            return found.__get__(owner)  # type: ignore[attr-defined]
+        except (AttributeError, TypeError):
+            return Opaque()
+    if not is_class and not hasattr(type(found), "__set__"):
+        try:
+            return object.__getattribute__(owner, "__dict__")[name]
+        except (AttributeError, KeyError):
+            pass
+    if type(found) is FunctionType:
+        return found if is_class else MethodType(found, owner)
+    if type(found) is staticmethod:
+        return found.__func__
+    return Opaque() if found is _MISSING or hasattr(type(found), "__get__") else found
+
+
+def _gather(things: Any, inputs: list[Node | float]) -> bool:
+    """Add the nodes and non-finite numbers in `things` to `inputs`. False if any of them is not plain data."""
+    for thing in things:
+        if type(thing) is Node:
+            inputs.append(thing)
+            if thing.columns is not None:
+                return False
+        elif type(thing) in (list, tuple):
+            if len(thing) > 10**5 or not _gather(thing, inputs):
+                return False
+        elif type(thing) is float and not math.isfinite(thing):
+            inputs.append(thing)
+        elif type(thing) is type:
+            if thing not in (int, float, bool) and not issubclass(thing, np.generic):
+                return False
+        elif type(thing) not in (*_PLAIN, slice) and not issubclass(type(thing), np.dtype | np.generic):
+            return False
+    return True
+
+
+def _fill(thing: Any, known: dict[Node, Any]) -> Any:
+    if type(thing) is Node:
+        return known[thing]
+    return type(thing)(_fill(item, known) for item in thing) if type(thing) in (list, tuple) else thing

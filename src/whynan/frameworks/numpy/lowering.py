@@ -1,0 +1,177 @@
+"""Turn the nodes that led to a fault into a `Trace`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from whynan.finding import Phase
+from whynan.frameworks.numpy.graph import Node, is_finite, snapshot
+from whynan.frameworks.numpy.private import silence
+from whynan.frameworks.numpy.symptoms import Fault
+from whynan.trace import Op, ReplayError, Role, Source, Symptom, Trace, Value, Visitor
+
+if TYPE_CHECKING:
+    from whynan.trace import Array
+
+_MAX_FINITE_OPS = 200
+
+
+@dataclass
+class _Contents:
+    value: Any
+
+    def is_finite(self) -> bool:
+        return is_finite(self.value)
+
+    def numpy(self) -> Array:
+        return np.array(self.value)
+
+
+@dataclass(eq=False, kw_only=True)
+class NumpyTrace(Trace):
+    nodes: dict[Value, Node] = field(repr=False)  # in the order in which they were computed
+
+    def run(self, visit: Visitor, *, precise: bool = False) -> None:
+        held: dict[Value, Any] = {}
+        for value, node in self.nodes.items():
+            op = value.producer
+            given = [held[operand] for operand in op.operands] if op else []
+            if op is None or all(now is self.nodes[was].value for now, was in zip(given, op.operands, strict=True)):
+                result = node.value
+            else:
+                result = _compute(node, given)
+            if precise and value.dtype in ("float16", "float32"):
+                widened = [_widen(operand) for operand in given]
+                result = _widen(result if node.op in (None, "cast") or op is None else _compute(node, widened))
+                result = _widen(given[0]) if node.op == "cast" and op and given else result
+            replacement = visit(value, _Contents(result))
+            held[value] = result if replacement is None else _like(result, replacement)
+
+    def reference(self, op: Op, operands: list[Array]) -> list[Array] | None:
+        node = self.nodes[op.outputs[0]]
+        return None if node.compute is None else [np.asarray(_compute(node, [_widen(x) for x in operands]))]
+
+
+def _compute(node: Node, operands: list[Any]) -> Any:
+    if node.compute is None:  # it cannot be run again, so all we know is that finite operands pass nothing on
+        was_tainted = not all(operand.finite for operand in node.operands)
+        if was_tainted and all(map(is_finite, operands)):
+            return _like(node.value, np.where(np.isfinite(node.value), node.value, 0.5))
+        return node.value
+    try:
+        with silence():
+            return node.compute(operands)
+    except Exception as error:
+        raise ReplayError(f"{node.op} failed when it was run again: {error}") from error
+
+
+def _widen(value: Any) -> Any:
+    return value.astype(np.float64) if getattr(value, "dtype", None) in (np.float16, np.float32) else value
+
+
+def _like(original: Any, array: Array) -> Any:
+    array = np.asarray(array, dtype=getattr(original, "dtype", np.float64))
+    if type(original) is np.ndarray:
+        return snapshot(array)
+    return float(array) if type(original) is float else array[()]
+
+
+def lower(fault: Fault, escapes: list[Node], weights: set[str]) -> NumpyTrace:
+    """`escapes` are the non-finite values that variables have held, and `weights` the names of those trained."""
+    for node in fault.node.ancestors():
+        node.is_weight |= node.op is None and node.name in weights
+    notes = _link_lost(fault.node, escapes)
+    computed = _computed(fault.node)
+    values: dict[Node, Value] = {}
+    ops = []
+    steps = [root.step for root in births(fault.node) if root.step is not None and root.op]
+    order = _in_order(fault.node, computed.__contains__)
+    prepared: set[Node] = set()  # before the training loop, for it
+    for node in reversed(order):
+        if node in computed and (node.in_loop or node in prepared):
+            prepared.update(operand for operand in node.operands if not operand.in_loop)
+    for node in order:
+        value = values[node] = Value(node.shape, np.asarray(node.value).dtype.name)
+        if node not in computed:
+            value.source = Source(_role(node), node.name)
+            continue
+        assert node.op is not None and node.site is not None
+        inputs = [values[operand] if isinstance(operand, Node) else operand for operand in node.inputs]
+        phase: Phase = "update" if node.is_update else "input" if node in prepared else "forward"
+        ops.append(Op(node.op, inputs, [value], phase, node.site.location(), attrs=node.attrs, step=node.step))
+    return NumpyTrace(
+        framework="numpy",
+        step=next((step for step in (*steps, fault.node.step, fault.step) if step is not None), 0),
+        ops=ops,
+        symptoms=[Symptom(fault.kind, values[fault.node], fault.name or None)],
+        notes=notes,
+        nodes={value: node for node, value in values.items()},
+    )
+
+
+def births(symptom: Node) -> list[Node]:
+    """The non-finite values behind `symptom` that were made from finite ones, or came from outside."""
+    tainted = symptom.ancestors(lambda operand: not operand.finite)
+    return [node for node in tainted if all(operand.finite for operand in node.operands)]
+
+
+def _computed(symptom: Node) -> set[Node]:
+    """Every op that carried a non-finite value to the symptom, and the finite ops nearest to each birth."""
+    computed = {node for node in symptom.ancestors(lambda operand: not operand.finite) if node.op}
+    for birth in births(symptom)[:8]:
+        upstream = birth.ancestors(lambda operand: bool(operand.op and operand.compute and not operand.is_weight))
+        computed.update(node for node, _ in zip(upstream, range(_MAX_FINITE_OPS), strict=False) if node.op)
+    return computed
+
+
+def _in_order(symptom: Node, is_computed: Callable[[Node], bool]) -> list[Node]:
+    order: dict[Node, None] = {}
+    stack = [symptom]
+    while stack:
+        waiting = [node for node in stack[-1].operands if node not in order] if is_computed(stack[-1]) else []
+        if waiting:
+            stack += reversed(waiting)
+        else:
+            order[stack.pop()] = None
+    return list(order)
+
+
+def _role(node: Node) -> Role:
+    if node.is_weight:
+        return "weight"
+    if node.origin == "constant" or node.op == "fill":
+        return "constant"
+    return "buffer" if node.finite and (node.compute or node.size == 1) else "data"
+
+
+def _link_lost(symptom: Node, escapes: list[Node]) -> list[str]:
+    """Give each value that became non-finite between two stretches its likeliest parent, and say so."""
+    found = births(symptom)
+    notes = []
+    for lost in (node for node in found if node.origin == "lost" and node.op is None):
+        candidates = [
+            node
+            for node in (*escapes, *symptom.ancestors())
+            if not node.finite and not any(root.origin == "lost" or root.is_placeholder for root in births(node))
+        ]
+        ranked = (
+            *(node for node in candidates if node.name == lost.name and node.shape == lost.shape and node.op),
+            *(node for node in candidates if not node.deliberate and not any(root.examined for root in node.roots)),
+        )
+        is_gappy = 0 < lost.nans < lost.size and not lost.is_weight
+        if ranked and (not is_gappy or ranked[0].name == lost.name):
+            parent = ranked[0]
+            lost.op, lost.inputs, lost.site = "move", [parent], lost.site or parent.site
+            notes.append(
+                f"whynan did not follow every statement, and infers that `{lost.name}` is not finite "
+                f"because `{parent.name}` was not."
+            )
+        elif not lost.nans and lost.size > 1 and not lost.is_weight:
+            lost.origin = "constant"
+        elif not is_gappy:
+            raise ReplayError(f"`{lost.name}` became non-finite in a part of the run that whynan did not follow.")
+    return notes[:2]

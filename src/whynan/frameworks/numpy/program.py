@@ -1,0 +1,176 @@
+"""Watch a program in which NumPy itself is the framework."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Hashable
+from types import FrameType
+
+from whynan import source
+from whynan.finding import Finding, Policy
+from whynan.frameworks import Adapter
+from whynan.frameworks.numpy import output, private, syntax
+from whynan.frameworks.numpy.clock import Clock
+from whynan.frameworks.numpy.follow import Follower, is_followed
+from whynan.frameworks.numpy.graph import Node, Opaque, Site
+from whynan.frameworks.numpy.ledger import Ledger
+from whynan.frameworks.numpy.statement import Followed
+from whynan.frameworks.numpy.symptoms import Fault, Symptoms, is_about_numbers
+from whynan.frameworks.numpy.syntax import Statement
+from whynan.session import Session
+
+POLICIES: tuple[Policy, ...] = ("stop", "continue")
+
+_AFTER_A_BIRTH = 200  # statements to follow; a quarter of that when the same place repeats itself
+_PATIENCE = 12_000  # further statements in the whole run, while a NaN is about that nothing has checked for
+_BORN_NAN_COST = 6  # a NaN from arithmetic does its harm soon, but a gap in the data may wait for its batch
+
+
+class Program(Adapter):
+    """`is_elsewhere` tells, from a frame of the user's, that another framework does the training after all."""
+
+    def __init__(self, session: Session, is_elsewhere: Callable[[FrameType | None], bool]) -> None:
+        super().__init__()
+        self._session = session
+        self._is_elsewhere = is_elsewhere
+        self._process = os.getpid()
+        self._ledger = Ledger()
+        self._clock = Clock(session, self._ledger)
+        self._symptoms = Symptoms()
+        self._follower = Follower(session, self._ledger, self._clock, self)
+        self._counts: Counter[Hashable] = Counter()
+        self._shown: dict[Hashable, tuple[Statement | None, list[Node]]] = {}
+        self._patience = _PATIENCE
+        self._computes = self.trains = self._announced = False
+        self.active = True
+        self.on_remove(self._follower.stop)
+        output.listen(self, self._on_output)
+        self._follower.start(sys._getframe(1))
+
+    def remove(self) -> None:
+        self.active = False
+        super().remove()
+
+    def on_error(self, kind: str, ufunc: str, frame: FrameType) -> None:
+        """NumPy has just made a NaN or an infinity, for the user's `frame`."""
+        if not self._follower.in_its_thread:
+            return
+        self._follower.note_birth(ufunc)
+        count = self._count((kind, frame.f_code, frame.f_lasti, frame.f_back and frame.f_back.f_lasti))
+        if count and self._is_ours(frame):
+            self._computes = True
+            self._join(frame, _AFTER_A_BIRTH if count == 1 else _AFTER_A_BIRTH // 4, ufunc)
+
+    def stored(self, followed: Followed, name: str, node: Node) -> None:
+        step = followed.context.step
+        self._clock.note(followed.statement, name, node, step)
+        self._symptoms.stored(followed.statement, name, node, step)
+        self._computes |= node.op is not None
+        self.trains |= node.is_update
+
+    def wants_more(self) -> bool:
+        roots = [root for node in self._ledger.escapes if node.nans for root in node.roots]
+        unchecked = [root for root in roots if not root.examined and not root.is_placeholder]
+        if not unchecked or self._patience <= 0:
+            return False
+        self._patience -= 1 if any(root.op is None for root in unchecked) else _BORN_NAN_COST
+        return True
+
+    def between_statements(self, frame: FrameType) -> None:
+        if not self._is_ours(frame):
+            return
+        fault = self._symptoms.fault
+        if (fault or self.trains) and not self._announced:
+            self._announced = True
+            self._session.watching("numpy", POLICIES)
+        if fault:
+            self.remove()  # from here on everything is NaN, and there is no more to learn
+            finding = self._diagnose(fault)
+            stops = self._session.options.on_nan == "stop"
+            finding.state = f"{'stopped' if stops else 'the run went on'} with NaN in `{fault.name}`"
+            self._session.trip(finding)
+
+    def finish(self, error: BaseException | None) -> None:
+        if not self._is_ours(None):
+            return
+        self.remove()
+        fault = self._symptoms.at_end() if error is None else self._symptoms.fault or self._crashed_on(error)
+        if self._computes or fault:
+            self._session.watching("numpy")
+        if fault is None:
+            return
+        finding = self._diagnose(fault)
+        finding.state = "the program had already ended"
+        if self._session.options.on_nan == "continue" and error is None:
+            self._session.trip(finding)
+        else:
+            self._session.ended_on(finding)
+
+    def _is_ours(self, frame: FrameType | None) -> bool:
+        if self.active and (os.getpid() != self._process or self._is_elsewhere(frame)):
+            self.remove()
+        return self.active
+
+    def _count(self, place: Hashable) -> int:
+        """How often this has happened at `place`, or 0 unless that is a power of two: harmless births repeat."""
+        self._counts[place] = count = self._counts[place] + 1
+        return 0 if count & (count - 1) else count
+
+    def _join(self, frame: FrameType, statements: int, birth: str | None = None) -> None:
+        with self._session.guard("following a NumPy statement"), private.silence():
+            self._follower.join(frame, statements, birth)
+
+    def _on_output(self, line: str, frame: FrameType | None) -> None:
+        user = frame and source.user_frame(frame)
+        if self._session.busy or not self._follower.in_its_thread or not self._is_ours(user):
+            return
+        if user is None:
+            self._symptoms.printed(line, None, [])
+            return
+        place = (user.f_code, user.f_lasti, user.f_back and user.f_back.f_lasti)
+        count = self._count(place)
+        if count:
+            self._join(user, _AFTER_A_BIRTH // 4)
+        if count or self._follower.is_open:
+            found = ((followed.statement, _non_finite(followed)) for followed in self._follower.running[:2])
+            self._shown[place] = next((pair for pair in found if pair[1]), (None, []))
+        self._symptoms.printed(line, *self._shown[place])
+
+    def _crashed_on(self, error: BaseException) -> Fault | None:
+        lines = dict(traceback.walk_tb(error.__traceback__))
+        frames = [frame for frame in lines if is_followed(frame.f_code) and not _is_cython(frame)]
+        statement = syntax.statement_at(frames[-1].f_code, lines[frames[-1]]) if frames else None
+        if statement is None or not is_about_numbers(error, statement):
+            return None
+        with private.silence():
+            self._follower.rebuild([(frame, lines[frame]) for frame in frames])
+            nodes = []
+            for followed in self._follower.running[:1]:
+                if statement.parent and isinstance(statement.parent.node, ast.If):
+                    followed.evaluate(statement.parent.node.test)
+                nodes = [node for node in followed.context.nodes if not node.finite and not node.deliberate]
+        self._follower.stop()
+        if not nodes:
+            return None
+        node = max(reversed(nodes), key=lambda node: node.nans > 0)
+        site = Site(statement.file, statement.function, statement.node)
+        return Fault("exception", node, type(error).__name__, f"the program ended on {type(error).__name__}", site)
+
+    def _diagnose(self, fault: Fault) -> Finding:
+        from whynan.frameworks.numpy.report import diagnose
+
+        self._clock.flush()
+        return diagnose(self._session, fault, self._ledger, self._clock)
+
+
+def _is_cython(frame: FrameType) -> bool:
+    """Compiled extensions add frames to a traceback, under relative paths that look like the user's."""
+    return frame.f_code.co_filename.endswith((".pyx", ".pxi", ".pxd"))
+
+
+def _non_finite(followed: Followed) -> list[Node]:
+    return [node for node in Opaque.of(followed.result).parts if not node.finite]

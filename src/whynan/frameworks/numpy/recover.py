@@ -1,0 +1,101 @@
+"""Join a frame half-way: work out again how its variables were computed.
+
+The statements just before the current one are run again on today's values. A result counts only if it equals
+what the variable really holds, so a statement whose inputs have changed since is simply left out.
+"""
+
+from __future__ import annotations
+
+import ast
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from whynan.frameworks.numpy import syntax
+from whynan.frameworks.numpy.evaluate import MAPPINGS, MAX_ITEMS, Context, attribute
+from whynan.frameworks.numpy.execute import Executor, variable_of
+from whynan.frameworks.numpy.graph import Node, Opaque, is_numeric, matches, snapshot
+from whynan.frameworks.numpy.ledger import Ledger, contents
+from whynan.frameworks.numpy.statement import Followed
+from whynan.frameworks.numpy.syntax import Statement
+
+_REACH = 16  # statements
+
+
+def link_arguments(frame: FrameType, caller: Followed) -> None:
+    """An argument such as `x @ w` is an object that we never saw, so it is recognised by its contents."""
+    code, ledger = frame.f_code, caller.context.ledger
+    candidates = Opaque.of(caller.result).parts if caller.awaited else caller.context.nodes[::-1][:MAX_ITEMS]
+    for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        argument = frame.f_locals.get(name)
+        if (type(argument) is float or is_numeric(argument)) and ledger.known(argument) is None:
+            node = next((node for node in candidates if matches(node, argument)), None)
+            if node is not None:
+                node.name = node.name or name
+                ledger.remember(argument, node)
+
+
+def recover(context: Context, frame: FrameType, statement: Statement, caller: Followed | None) -> dict[str, Any]:
+    """Link the frame's variables to nodes. Returns what the earlier statements gave, confirmed or not."""
+    executor = Executor(context, frame.f_code, frame.f_locals, frame.f_globals, frame.f_builtins)
+    earlier = [before.node for before in statement.earlier(_REACH)]
+    assigned = [_names_set_by(node) for node in (*earlier, statement.node)]
+    if caller and caller.awaited and not statement.loops:  # a parameter that has been assigned to since
+        executor.overlay.update({n: v for n, v in caller.arguments.items() if any(n in names for names in assigned)})
+    for position, node in enumerate(earlier):
+        if isinstance(node, ast.Expr | ast.Assert):
+            continue
+        if isinstance(node, syntax.LOOPS) and not context.in_loop:  # a whole training run, most likely
+            for name in assigned[position]:
+                executor.overlay.pop(name, None)
+            continue
+        executor.attempt(node)
+        for name in assigned[position]:
+            is_final = not any(name in later for later in assigned[position + 1 :])
+            predicted, actual = executor.overlay.get(name), frame.f_locals.get(name)
+            if type(predicted) is Opaque or (is_final and not _link(context.ledger, predicted, actual, name)):
+                executor.overlay.pop(name, None)
+    for owner, key, predicted in executor.stores.values():
+        if type(owner) is not list:
+            _link(context.ledger, predicted, owner.get(key) if type(owner) in MAPPINGS else attribute(owner, key), key)
+    return executor.overlay
+
+
+def undo_in_place(followed: Followed, frame: FrameType, recovered: dict[str, Any]) -> None:
+    """`a /= b` has overwritten `a` by the time that NumPy complains, so give the statement its old `a`."""
+    node = followed.statement.node
+    if not isinstance(node, ast.AugAssign):
+        return
+    now = Executor(followed.context, frame.f_code, followed.names).evaluate(node.target)
+    if type(now) is not Node or now.finite or now.op is not None or type(now.value) is not np.ndarray:
+        return
+    before = recovered.get(syntax.text(node.target))
+    if type(before) is not Node or not before.finite:
+        # Only 0 / 0 makes NaN from finite numbers. The other elements are not the old ones, but play no part.
+        knowable = isinstance(node.op, ast.Div) and not np.isinf(now.value).any()
+        before = Node(snapshot(np.nan_to_num(now.value)), name=now.name) if knowable else Opaque()
+    followed.context.ledger.forget(now)
+    followed.assume(node.target, before)
+
+
+def _link(ledger: Ledger, predicted: Any, actual: Any, name: Any) -> bool:
+    if type(actual) in (tuple, list) and type(predicted) is type(actual) and predicted is not actual:
+        links = [_link(ledger, *pair, name) for pair in zip(predicted, actual, strict=False)]
+        return len(predicted) == len(actual) and all(links)
+    value = contents(actual)
+    if type(predicted) is not Node or value is None or not matches(predicted, value):
+        return False
+    known = ledger.known(actual)
+    if known is not None and not known.finite and known.op and matches(known, value):
+        return False  # we saw this one being made
+    predicted.name = predicted.name or str(name)
+    ledger.remember(actual, predicted)
+    return True
+
+
+def _names_set_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, (*syntax.FUNCTIONS, ast.ClassDef)):
+        return set()
+    targets = [variable_of(target) for inner in ast.walk(statement) for target in syntax.targets_of(inner)]
+    return {target.id for target in targets if isinstance(target, ast.Name)}

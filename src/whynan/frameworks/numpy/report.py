@@ -1,0 +1,67 @@
+"""Have a fault diagnosed, and add what only this adapter knows."""
+
+from __future__ import annotations
+
+from whynan.diagnosis import Diagnosis
+from whynan.finding import Finding, Related
+from whynan.frameworks.numpy.clock import Clock
+from whynan.frameworks.numpy.graph import Node
+from whynan.frameworks.numpy.ledger import Ledger, bad_columns
+from whynan.frameworks.numpy.lowering import NumpyTrace, lower
+from whynan.frameworks.numpy.preprocessing import describe_columns
+from whynan.frameworks.numpy.symptoms import Fault
+from whynan.session import Session
+from whynan.vocabulary import MOVES
+
+
+def diagnose(session: Session, fault: Fault, ledger: Ledger, clock: Clock) -> Finding:
+    location = fault.site.location()
+    seen = Finding("unknown", fault.description, step=fault.step, location=location, framework="numpy")
+    diagnosis = session.examine(lambda: lower(fault, ledger.escapes, clock.weights), seen)
+    finding = diagnosis.finding
+    finding.symptom = fault.description
+    with session.guard("adding detail to a finding"):
+        _add_data_origin(diagnosis, fault)
+        _add_meaning_of_step(finding, diagnosis, clock)
+        if finding.location and (finding.location.file, finding.location.line) != (location.file, location.line):
+            finding.related.append(Related("it shows", location))
+    return finding
+
+
+def _born_in(diagnosis: Diagnosis) -> Node | None:
+    trace = diagnosis.trace
+    return trace.nodes.get(diagnosis.born) if isinstance(trace, NumpyTrace) and diagnosis.born else None
+
+
+def _add_data_origin(diagnosis: Diagnosis, fault: Fault) -> None:
+    finding, data = diagnosis.finding, _born_in(diagnosis)
+    if data is None or finding.cause != "bad-input":
+        return
+    if diagnosis.trace and diagnosis.trace.notes and (use := _first_use(data, fault.node)) and use.site:
+        finding.location, finding.op, finding.label = use.site.location(), use.op, None
+    if data.site and data.origin == "data":
+        finding.related.append(Related("the data gets the value", data.site.location()))
+    if data.columns:
+        finding.notes.append(f"in `{data.name}` it is in {describe_columns(bad_columns(data.value), data.columns)}.")
+
+
+def _first_use(data: Node, symptom: Node) -> Node | None:
+    """Where the bad batch itself went by unfollowed: the op that computes with the other batches."""
+    carriers = {data}
+    for node in reversed(list(symptom.ancestors())):
+        if node.compute and any(part in carriers or part.name == data.name for part in node.operands):
+            if node.op not in MOVES | {"index", "cast"}:
+                return node
+            carriers.add(node)
+    return None
+
+
+def _add_meaning_of_step(finding: Finding, diagnosis: Diagnosis, clock: Clock) -> None:
+    born = _born_in(diagnosis)
+    if clock.loop is None or (born and born.op and not born.in_loop):
+        finding.step = 0 if finding.phase == "input" else None
+    elif not clock.loop.exact:
+        finding.step = None
+    elif finding.step:
+        line = (clock.inner or clock.loop).statement.node.lineno
+        finding.notes.append(f"a step is one pass of the loop on line {line}, counted from 0.")
