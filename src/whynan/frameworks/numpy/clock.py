@@ -14,9 +14,11 @@ from whynan.frameworks.numpy import syntax
 from whynan.frameworks.numpy.evaluate import Context, Evaluator
 from whynan.frameworks.numpy.graph import Node
 from whynan.frameworks.numpy.ledger import Ledger
+from whynan.frameworks.numpy.statement import Followed
 from whynan.frameworks.numpy.syntax import Statement, text
 from whynan.history import StepStats
 from whynan.session import Session
+from whynan.trace import Role
 
 LOSS = re.compile(r"loss|cost|(?<![a-z])(mse|nll)(?![a-z])|entropy", re.IGNORECASE)
 _RATE = re.compile(r"(?<![a-z])(lr|rate|alpha|eta|step_?size|velocity)(?![a-z])", re.IGNORECASE)
@@ -53,7 +55,7 @@ class Clock:
         self._norms: dict[object, float] = {}
         self._updated: set[object] = set()  # the weights in `_stats`
         self._passes: dict[Statement, int] = {}  # seen so far, of each loop that has no counter
-        self.weights: set[str] = set()  # their names
+        self.roles: dict[str, Role] = {}  # of the variables that the loop computes
 
     def enter(self, loops: Loops, frame: FrameType, statement: Statement) -> None:
         """Bring a frame's loops up to date with the statement that it is about to run."""
@@ -83,13 +85,18 @@ class Clock:
                 step = step * len(below.values) + max(below.position, 0)
         return step
 
-    def note(self, statement: Statement, name: str, node: Node, step: int | None) -> None:
+    def note(self, followed: Followed, name: str, node: Node) -> None:
         """Take what the history needs from a value that was stored."""
+        statement, step = followed.statement, followed.context.step
         if step is None:
             return
+        if node.op not in (None, "index", "move", "random"):
+            self.roles.setdefault(name, "buffer")
         if node.op in ("add", "sub") and isinstance(before := node.inputs[0], Node) and _is_update(statement):
-            node.is_update = before.is_weight = node.is_weight = True
-            self.weights.add(name)
+            before.is_weight = node.is_weight = True
+            for part in followed.context.nodes:
+                part.is_update |= part.site is not None and part.site.is_in(statement)
+            self.roles[name] = "weight"
             if (statement, before.shape) in self._updated:
                 self.flush()  # a step of many updates gets an entry for each
             stats = self._open(step)

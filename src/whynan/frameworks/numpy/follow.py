@@ -27,7 +27,7 @@ from whynan.source import is_user_file
 
 _PASSES = 12  # each statement that is new to us pays for about this many passes of its loop
 _SKIMMED_EVENTS = 30_000  # at the start, where a loop that only makes the data should not end the stretch
-_LIBRARY_CALLS = 40  # in a row, after which we sit out the library's work
+_LIBRARY_CALLS = 3000  # in a row, after which we sit out the library's work; enough for one that calls `main`
 _MAX_BYTES = 256 * 2**20
 
 
@@ -66,7 +66,7 @@ class Follower:
         self._stack: list[_Activation] = []
         self._seen: set[Statement] = set()
         self._statements = self._skims = self._library_calls = 0
-        self._open = self._skimming = False
+        self._open = self._skimming = self._sitting_out = False
         self._thread = threading.get_ident()
         self._tracer, self._frame_tracer = self._on_call, self._on_event  # one identity each
 
@@ -93,11 +93,16 @@ class Follower:
         """Make sure that the statement at `frame` is followed, and at least `statements` more."""
         self._statements = max(self._statements, statements)
         frames = frames_to(frame)
+        if self._open and not self._sitting_out and sys.gettrace() is not self._tracer:
+            self.stop()  # a debugger has been at work
         innermost = self._stack[-1] if self._open and self._stack else None
         if innermost is None or innermost.current is None or [innermost.frame] != frames[-1:]:
             self.rebuild([(frame, frame.f_lineno) for frame in frames], birth)
         self.note_birth(birth)
         self._attach(frames)
+        if not self._open and birth:
+            for followed in self.running[:1]:
+                followed.presume()
 
     def note_birth(self, birth: str | None) -> None:
         if birth and self._stack and self._stack[-1].current:
@@ -105,7 +110,7 @@ class Follower:
 
     def rebuild(self, frames: list[tuple[FrameType, int]], birth: str | None = None) -> None:
         """Work out again what each frame has computed on its way to the given line."""
-        self._stack, self._skimming = [], False
+        self._stack, self._skimming, self._ledger.gaps = [], False, True
         caller = None
         for position, (frame, line) in enumerate(frames):
             activation = _Activation(frame)
@@ -124,6 +129,11 @@ class Follower:
             caller.predict()
             caller.has_begun = None
 
+    def leave(self) -> None:
+        """Let go of the program's frames, unless they are being followed."""
+        if not self._open:
+            self.stop()
+
     def stop(self) -> None:
         self._open = False
         if sys.gettrace() is self._tracer:
@@ -136,25 +146,21 @@ class Follower:
 
     def _attach(self, frames: list[FrameType]) -> None:
         if sys.gettrace() not in (None, self._tracer):
-            return  # a debugger or a coverage tool has the one trace function
+            self._open = False  # a debugger or a coverage tool has the one trace function
+            return
         known = {activation.frame: activation for activation in self._stack}
         self._stack = [known.get(frame) or _Activation(frame) for frame in frames]
         for frame in frames:
             frame.f_trace = self._frame_tracer
-        self._open, self._library_calls = True, 0
+        self._open, self._sitting_out, self._library_calls = True, False, 0
         sys.settrace(self._tracer)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
-        if not is_user_file(code.co_filename) or self._session.busy:
+        if not is_followed(code) or self._session.busy:
             self._library_calls += 1
-            self._skims -= 1
+            self._skims -= self._skimming
             if self._library_calls > _LIBRARY_CALLS:
-                self._sit_out(frame)
-            return None
-        if not syntax.has_statements(code):
-            self._library_calls += 1
-            if self._library_calls > 100 * _LIBRARY_CALLS:
                 self._sit_out(frame)
             return None
         caller = self._stack[-1].current if self._stack else None
@@ -169,27 +175,24 @@ class Follower:
         user = self._stack[-1].frame if self._stack else None
         while frame.f_back is not None and frame.f_back is not user:
             frame = frame.f_back
-        if frame.f_back is None:  # no user's code is running yet
+        self._library_calls = 0
+        if frame.f_back is None or frame.f_code.co_flags & syntax.GENERATOR:  # no frame whose end we could wait for
+            self._skims -= _LIBRARY_CALLS
             if self._skims < -_SKIMMED_EVENTS:
                 self.stop()
-            self._library_calls = 0
             return
-        if frame.f_code.co_flags & syntax.GENERATOR:  # its frame outlives the call
-            self._statements -= 1
-            self._library_calls = 0
-            if self._statements < -100:
-                self.stop()
-            return
-        sys.settrace(None)
         frame.f_trace = _OnRelease(self._resume)
+        self._sitting_out = True
+        sys.settrace(None)
 
     def _resume(self) -> None:
+        self._sitting_out = False
         if self._open and self.in_its_thread and sys.gettrace() is None:
             self._library_calls = 0
             sys.settrace(self._tracer)
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if not self._open or self._session.busy:
+        if not self._open or self._session.busy or sys.gettrace() is not self._tracer:
             return None
         self._library_calls = 0
         while self._stack and self._stack[-1].frame is not frame:  # they ended while we sat out
@@ -241,7 +244,7 @@ class Follower:
 
     def _on_return(self, activation: _Activation, value: Any) -> None:
         followed, code = activation.current, activation.frame.f_code
-        if followed and isinstance(followed.statement.node, ast.Return):
+        if followed and followed.statement.gives_back:
             for node in followed.settle(followed.result, value, f"{code.co_name}(...)"):
                 self._observer.stored(followed, code.co_name, node)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from whynan.finding import Location
 from whynan.frameworks.numpy.syntax import Statement
 
 _COPY_LIMIT = 32 * 2**20  # a larger array is nearly always the data set, which does not change
+_SERIALS = itertools.count()
 _NO_STATEMENTS: frozenset[Statement] = frozenset()
 
 # An op that lets one element reach many others, and one that makes a decision from many.
@@ -30,6 +32,10 @@ class Site(NamedTuple):
     file: str
     function: str
     node: ast.expr | ast.stmt
+
+    def is_in(self, statement: Statement) -> bool:
+        first = statement.node.lineno
+        return self.file == statement.file and first <= self.node.lineno <= (statement.node.end_lineno or first)
 
     def location(self) -> Location:
         node = self.node.iter if isinstance(self.node, ast.For) else self.node
@@ -53,10 +59,11 @@ class Node:
     in_loop: bool = False
     columns: list[str] | None = None  # of a pandas object
     is_weight: bool = False
-    is_update: bool = False
+    is_update: bool = False  # of a weight: the new value, or an op of the statement that computes it
     examined: bool = False
 
     def __post_init__(self) -> None:
+        self.serial = next(_SERIALS)
         self.finite = is_finite(self.value)
         self.nans = 0 if self.finite else int(np.count_nonzero(np.isnan(self.value)))
         operands = self.operands

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from whynan.trace import Array
 
 _MAX_FINITE_OPS = 200
+_AGE = operator.attrgetter("serial")
 
 
 @dataclass
@@ -80,16 +81,16 @@ def _like(original: Any, array: Array) -> Any:
     return float(array) if type(original) is float else array[()]
 
 
-def lower(fault: Fault, escapes: list[Node], weights: set[str]) -> NumpyTrace:
-    """`escapes` are the non-finite values that variables have held, and `weights` the names of those trained."""
+def lower(fault: Fault, escapes: list[Node], roles: dict[str, Role]) -> NumpyTrace:
+    """`escapes` are the non-finite values that variables have held, and `roles` those of known variables."""
     for node in fault.node.ancestors():
-        node.is_weight |= node.op is None and node.name in weights
+        node.is_weight |= node.op is None and roles.get(node.name or "") == "weight"
     notes = _link_lost(fault.node, escapes)
     computed = _computed(fault.node)
     values: dict[Node, Value] = {}
     ops = []
     steps = [root.step for root in births(fault.node) if root.step is not None and root.op]
-    order = _in_order(fault.node, computed.__contains__)
+    order = _in_order(fault.node, computed)
     prepared: set[Node] = set()  # before the training loop, for it
     for node in reversed(order):
         if node in computed and (node.in_loop or node in prepared):
@@ -97,7 +98,7 @@ def lower(fault: Fault, escapes: list[Node], weights: set[str]) -> NumpyTrace:
     for node in order:
         value = values[node] = Value(node.shape, np.asarray(node.value).dtype.name)
         if node not in computed:
-            value.source = Source(_role(node), node.name)
+            value.source = Source(_role(node, roles), node.name)
             continue
         assert node.op is not None and node.site is not None
         inputs = [values[operand] if isinstance(operand, Node) else operand for operand in node.inputs]
@@ -116,7 +117,7 @@ def lower(fault: Fault, escapes: list[Node], weights: set[str]) -> NumpyTrace:
 def births(symptom: Node) -> list[Node]:
     """The non-finite values behind `symptom` that were made from finite ones, or came from outside."""
     tainted = symptom.ancestors(lambda operand: not operand.finite)
-    return [node for node in tainted if all(operand.finite for operand in node.operands)]
+    return sorted((node for node in tainted if all(part.finite for part in node.operands)), key=_AGE)
 
 
 def _computed(symptom: Node) -> set[Node]:
@@ -128,11 +129,11 @@ def _computed(symptom: Node) -> set[Node]:
     return computed
 
 
-def _in_order(symptom: Node, is_computed: Callable[[Node], bool]) -> list[Node]:
+def _in_order(symptom: Node, computed: set[Node]) -> list[Node]:
     order: dict[Node, None] = {}
-    stack = [symptom]
+    stack = sorted({symptom, *computed}, key=_AGE, reverse=True)
     while stack:
-        waiting = [node for node in stack[-1].operands if node not in order] if is_computed(stack[-1]) else []
+        waiting = [node for node in stack[-1].operands if node not in order] if stack[-1] in computed else []
         if waiting:
             stack += reversed(waiting)
         else:
@@ -140,12 +141,12 @@ def _in_order(symptom: Node, is_computed: Callable[[Node], bool]) -> list[Node]:
     return list(order)
 
 
-def _role(node: Node) -> Role:
+def _role(node: Node, roles: dict[str, Role]) -> Role:
     if node.is_weight:
         return "weight"
     if node.origin == "constant" or node.op == "fill":
         return "constant"
-    return "buffer" if node.finite and (node.compute or node.size == 1) else "data"
+    return "buffer" if node.finite and (node.compute or node.size == 1 or node.name in roles) else "data"
 
 
 def _link_lost(symptom: Node, escapes: list[Node]) -> list[str]:

@@ -174,7 +174,7 @@ def _feeding(file: str, wanted: set[str]) -> list[Site]:
 
 def _gives(statement: syntax.Statement) -> set[str]:
     node = statement.node
-    if isinstance(node, ast.Return) or isinstance(getattr(node, "value", None), ast.Yield):
+    if statement.gives_back:
         return {statement.function}
     names = {name for target in statement.targets for name in _names_in(variable_of(target))}
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):

@@ -64,13 +64,13 @@ class Program(Adapter):
         if count and self._is_ours(frame):
             self._computes = True
             self._join(frame, _AFTER_A_BIRTH if count == 1 else _AFTER_A_BIRTH // 4, ufunc)
+            self._follower.leave()
 
     def stored(self, followed: Followed, name: str, node: Node) -> None:
-        step = followed.context.step
-        self._clock.note(followed.statement, name, node, step)
-        self._symptoms.stored(followed.statement, name, node, step)
+        self._clock.note(followed, name, node)
+        self._symptoms.stored(followed.statement, name, node, followed.context.step)
         self._computes |= node.op is not None
-        self.trains |= node.is_update
+        self.trains |= node.is_weight
 
     def wants_more(self) -> bool:
         roots = [root for node in self._ledger.escapes if node.nans for root in node.roots]
@@ -138,6 +138,7 @@ class Program(Adapter):
         if count or self._follower.is_open:
             found = ((followed.statement, _non_finite(followed)) for followed in self._follower.running[:2])
             self._shown[place] = next((pair for pair in found if pair[1]), (None, []))
+            self._follower.leave()
         self._symptoms.printed(line, *self._shown[place])
 
     def _crashed_on(self, error: BaseException) -> Fault | None:

@@ -17,7 +17,7 @@ from whynan.vocabulary import MOVES
 def diagnose(session: Session, fault: Fault, ledger: Ledger, clock: Clock) -> Finding:
     location = fault.site.location()
     seen = Finding("unknown", fault.description, step=fault.step, location=location, framework="numpy")
-    diagnosis = session.examine(lambda: lower(fault, ledger.escapes, clock.weights), seen)
+    diagnosis = session.examine(lambda: lower(fault, ledger.escapes, clock.roles), seen)
     finding = diagnosis.finding
     finding.symptom = fault.description
     with session.guard("adding detail to a finding"):

@@ -86,7 +86,7 @@ class Followed(Executor):
 
     def resume(self, code: CodeType, value: Any) -> None:
         """A function that this statement called has returned `value`."""
-        at = self.awaited[1] if self.awaited else self.statement.node
+        at = self.awaited[1] if self.awaited else next(iter(self.statement.expressions), self.statement.node)
         value = self.lifted(self.lift(value, at), at)
         if self.awaited and self.awaited[0] is code:
             self._values[at], self.awaited = value, None
@@ -117,6 +117,9 @@ class Followed(Executor):
         else:
             super().assign(target, value, at)
 
+    def _on_yield(self, node: ast.Yield) -> Any:
+        return node.value and self.evaluate(node.value)
+
     def _note_mutation(self, call: ast.Call) -> None:
         function = call.func
         if isinstance(function, ast.Attribute) and function.attr == "append" and len(call.args) == 1:
@@ -141,6 +144,13 @@ class Followed(Executor):
                 if not settled.finite:
                     self.context.ledger.escape((self.statement, write.target), settled, write.container)
                 yield text(write.target), settled
+
+    def presume(self) -> None:
+        """We will not see the statement end, so take the prediction for what it stored."""
+        for node in Opaque.of(self.result).parts if not self.awaited else ():
+            if not node.finite and node.op:
+                node.name = node.name or text(self._writes[0].target if self._writes else self.statement.node)
+                self.context.ledger.escape(self.statement, node)
 
     def settle(self, predicted: Any, actual: Any, name: str, depth: int = 0) -> Iterator[Node]:
         """Link the numbers in `actual` to the nodes that explain them."""

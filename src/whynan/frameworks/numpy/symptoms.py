@@ -41,7 +41,7 @@ class Symptoms:
         site = Site(statement.file, statement.function, statement.node)
         if is_loss(name, node) and node.in_loop:
             self._loss = Fault("loss", node, name, "the last loss was NaN", site, step) if node.nans else None
-        if not node.nans or not node.in_loop or isinstance(statement.node, ast.Return | ast.For):
+        if not node.nans or not node.in_loop or statement.gives_back or isinstance(statement.node, ast.For):
             return
         first = self._first_nans.get(statement)
         if first is not None and _feeds_itself(statement, first, node):

@@ -50,6 +50,12 @@ class Statement:
         """What it assigns to, with tuples flattened."""
         return targets_of(self.node)
 
+    @property
+    def gives_back(self) -> bool:
+        """Whether it is a `return` or a plain `yield`."""
+        node = self.node
+        return isinstance(node, ast.Return) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Yield))
+
     def earlier(self, limit: int) -> list[Statement]:
         """The statements that ran just before it, going no further back than the top of the outermost loop."""
         found: list[Statement] = []
