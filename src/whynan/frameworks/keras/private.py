@@ -5,6 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+# Methods of a trainer.
+COMPUTE_LOSS = "_compute_loss"
+MAKE_FUNCTION = "_make_function"
+
 
 def loaded(module: str, name: str) -> Any:
     """An attribute of `keras.src.<module>`, or None while that is not imported."""
@@ -15,3 +19,8 @@ def open_scopes() -> list[Any]:
     """This thread's name scopes, outermost first. Layers and optimizers open one, with themselves as `caller`."""
     state = sys.modules.get("keras.src.backend.common.global_state")
     return getattr(getattr(state, "GLOBAL_STATE_TRACKER", None), "name_scope_stack", None) or []
+
+
+def learning_rate(optimizer: Any) -> Any:
+    """The variable or schedule itself. The public property would compute a schedule's value."""
+    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)

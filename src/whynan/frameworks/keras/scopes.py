@@ -52,3 +52,9 @@ def in_trainer() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def is_outermost() -> bool:
+    """Whether no layer, loss or optimizer is running on this thread, and Keras is not merely inferring shapes."""
+    inferring = private.loaded("backend.common.symbolic_scope", "in_symbolic_scope")
+    return not private.open_scopes() and not (inferring and inferring())

@@ -1,0 +1,87 @@
+"""What to look at when a set of graph ops runs. It is worked out once for each function or set of fetches."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from whynan.finding import Location
+from whynan.frameworks.keras import scopes
+from whynan.frameworks.tensorflow import graphs, private
+from whynan.frameworks.tensorflow.private import Graph, Operation, Tensor
+from whynan.trace import SymptomKind
+
+_LOSS_WORDS = re.compile("loss|cost|nll|xent|cross_?entropy|elbo", re.IGNORECASE)
+
+
+@dataclass
+class Checks:
+    symptoms: dict[str, SymptomKind]  # the tensors to bring back from each run, by name
+    unrepeatable: list[Tensor]
+    differentiates: bool
+    optimizes: bool
+    optimizer: Any  # the Keras one
+    trained: set[object]  # the keys of the variables that are differentiated
+    may_raise: bool  # on a non-finite value
+
+
+def find(graph: Graph, ops: Sequence[Operation]) -> Checks:
+    everything = list(graphs.with_nested(ops))
+    sites = [graphs.site(op) for op in everything]
+    differentiates = any(site.backward for site in sites)
+    optimizer = next((site.owner for site in sites if scopes.is_optimizer(site.owner)), None)
+    notes, running = graphs.notes(graph), {op.name for op in ops}
+    if differentiates:
+        symptoms: dict[str, SymptomKind] = dict.fromkeys(_losses(graph, ops, running), "loss")
+    else:
+        symptoms = dict.fromkeys(notes.outputs, "output")
+        symptoms |= dict.fromkeys([*notes.losses, *notes.scores], "loss")
+        symptoms = {name: kind for name, kind in symptoms.items() if name.partition(":")[0] in running}
+    return Checks(
+        {name: kind for name, kind in symptoms.items() if _can_be_fetched(graph.get_tensor_by_name(name))},
+        graphs.unrepeatable(ops),
+        differentiates,
+        optimizer is not None or any("Apply" in op.type for op in everything),
+        optimizer,
+        {key for inner in {op.graph for op in everything} for key in graphs.notes(inner).trained},
+        any(op.type in graphs.CHECKS or op.type == "Assert" for op in everything),
+    )
+
+
+def _losses(graph: Graph, ops: Sequence[Operation], running: Container[str]) -> list[str]:
+    """A gradient seldom needs its loss's value, so the loss may be outside the ops that run."""
+    notes = graphs.notes(graph)
+    if notes.losses:
+        return [name for name, gradients in notes.losses.items() if any(op in running for op in gradients)]
+    first = next((site.forward for site in map(graphs.site, _by_age(ops)) if site.forward is not None), None)
+    return [first.outputs[0].name] if first is not None and first.graph is graph else []
+
+
+def _by_age(ops: Sequence[Operation]) -> list[Operation]:
+    return sorted(ops, key=private.creation_order)
+
+
+def _can_be_fetched(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating and not private.in_v1_control_flow(tensor.op)
+
+
+def maker(tensor: Tensor) -> Operation:
+    """The op that computed a result, behind those that only hand it on."""
+    while True:
+        op = tensor.op
+        if op.type == "Identity":
+            tensor = op.inputs[0]
+        elif op.type in graphs.CALLS and (called := graphs.function_attr(op, "f")) is not None:
+            tensor = called.outputs[tensor.value_index]
+        else:
+            return op
+
+
+def is_called_a_loss(location: Location | None) -> bool:
+    """Nothing but its name tells a loss that is not differentiated from a metric, which may be NaN."""
+    if location is None:
+        return False
+    assigned = (location.source or "").partition(" = ")
+    return bool(_LOSS_WORDS.search(assigned[0] if assigned[1] else location.function or ""))

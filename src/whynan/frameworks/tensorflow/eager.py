@@ -1,0 +1,214 @@
+"""One thread's eager ops, tapes and `tf.function` calls, and where its steps begin and end.
+
+Nothing marks the end of a hand-written update. So the new weights are checked when the next step begins, or at each
+write if the gradients were not finite. Such gradients alone are no symptom: a loss scaler drops them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from whynan.frameworks.keras import scopes
+from whynan.frameworks.tensorflow import gradients, graphs, kernels, private
+from whynan.frameworks.tensorflow.judge import Judge, Step
+from whynan.frameworks.tensorflow.private import Tensor
+from whynan.frameworks.tensorflow.recording import EagerCall, Marks
+from whynan.frameworks.tensorflow.variables import EagerVariables, Variable
+from whynan.frameworks.tensorflow.window import Window
+from whynan.trace import SymptomKind
+
+_NOT_NUMERICAL = ("Dataset", "Iterator", "Optional", "TensorList", "_EagerConst", "VarHandleOp")
+_WRITES = ("ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceStridedSliceAssign")
+
+
+@functools.cache
+def _kind(op_type: str) -> str | None:
+    """None for an op that is not recorded. What it gives then counts as coming from outside."""
+    definition = private.op_def(op_type)
+    if definition is None or any(word in op_type for word in _NOT_NUMERICAL):
+        return None
+    if op_type.startswith(("ReadVariableOp", "ResourceGather", "VariableShape")):
+        return "read"
+    if op_type.startswith(_WRITES) or (op_type.startswith("Assign") and op_type.endswith("VariableOp")):
+        return "write"
+    if op_type in graphs.PYTHON or (definition.is_stateful and graphs.is_draw(op_type)):
+        return "keep"
+    return "pure" if not definition.is_stateful or op_type.startswith("CheckNumerics") else None
+
+
+class Recorder:
+    def __init__(self, judge: Judge, variables: EagerVariables) -> None:
+        self.judge = judge
+        self.variables = variables
+        self.window = Window()
+        self.has_gradients = False  # they were computed, and the step is not over
+        self._start = 0  # the position in the window at which the step began
+        self._updated = False
+        self._optimizer: Any = None
+        self._tainted: set[int] | None = None  # what follows from the gradients, while they or the loss are bad
+        self._dropping = False  # the step was skipped, so its remaining writes are undone as they come
+
+    def on_op(
+        self, op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Sequence[Tensor]:
+        session = self.judge.session
+        op_type = op_type if isinstance(op_type, str) else op_type.decode()
+        if graph is None and (kind := _kind(op_type)) and not session.busy:
+            try:
+                self._record(kind, op_type, inputs, attrs or (), outputs or ())
+            except Exception:
+                with session.guard("recording an op"):
+                    raise
+        return outputs
+
+    def _record(self, kind: str, op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
+        window, taping = self.window, private.tape_is_recording()
+        site = gradients.here(preparing=not taping and not self.has_gradients)
+        if kind in ("read", "write"):
+            dtype = dict(zip(attrs[::2], attrs[1::2], strict=True)).get("dtype")
+            variables = [self.variables.add(tensor, dtype) for tensor in inputs if tensor.dtype.name == "resource"]
+            if None in variables:
+                return
+            operands = [*variables, *window.inputs(inputs[len(variables) :])]
+            if op_type == "ReadVariableOp":
+                variables[0].value = outputs[0]
+        else:
+            operands = window.inputs(inputs)
+        window.add(
+            EagerCall(op_type, attrs, operands, window.outputs(outputs), site, outputs if kind == "keep" else None)
+        )
+        tainted = self._tainted is not None and self.follows_bad_gradients(inputs, outputs)
+        if kind == "write":
+            with self.judge.session.guard("checking a write to a variable"):
+                self._wrote(op_type, variables, inputs, site, tainted)
+        elif window.is_long:
+            self.trim(taping or site.backward or site.owner is not None)
+
+    def follows_bad_gradients(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
+        if self._tainted is None or self._tainted.isdisjoint(map(private.identity, inputs)):
+            return False
+        self._tainted.update(map(private.identity, outputs))
+        return True
+
+    def _wrote(self, op_type: str, variables: list[Variable], inputs: Any, site: Any, tainted: bool) -> None:
+        by_optimizer = "Apply" in op_type or scopes.is_optimizer(site.owner)
+        is_update = False
+        for variable in variables:
+            before = variable.value
+            variable.value = inputs[1] if op_type == "AssignVariableOp" else variable.read()
+            if by_optimizer and variable.role == "buffer":
+                variable.role = "state"
+            if before is None and op_type == "AssignVariableOp":  # it is being created
+                self.window.wrote(variable, variable.value)
+                variable.set_at = site
+            elif self._dropping and (by_optimizer or tainted) and before is not None:
+                variable.restore(before)
+            else:
+                self.window.wrote(variable, before)
+                is_update |= by_optimizer or (self.has_gradients and variable.role == "weight")
+                if not is_update and op_type == "AssignVariableOp":
+                    variable.set_at, variable.origin = site, None
+        if is_update and not self._dropping:
+            self._updated = True
+            self._optimizer = site.owner if scopes.is_optimizer(site.owner) else self._optimizer
+            self.window.cut()
+            if self._tainted is not None and any(
+                v.role == "weight" and not kernels.is_finite(v.value) for v in variables
+            ):
+                self._review_update()
+
+    def on_gradients(self, losses: list[Tensor], pairs: list[tuple[Any, Tensor]]) -> None:
+        self.judge.start()
+        with self.judge.session.guard("checking the gradients"):
+            self.judge.has_seen_gradients = self.has_gradients = True
+            named = []
+            for owner, gradient in pairs:
+                name = gradients.name_of(owner)
+                if (variable := self.variables.of(owner)) is not None:
+                    variable.role, variable.name = "weight", name
+                if isinstance(gradient, private.EagerTensor):
+                    named.append((gradient, name))
+            self.judge.gradient_norm = math.hypot(*(kernels.norm(gradient) for gradient, _ in named))
+            self._mark("gradient", named)
+            losses = [loss for loss in losses if not self._overflowed_by_scale(loss)]
+            action = self.observe("loss", losses, trains=True)
+            if action == "skip" or not math.isfinite(self.judge.gradient_norm or 0):
+                self.distrust([gradient for gradient, _ in named], drop=action == "skip")
+
+    def distrust(self, gradients: Sequence[Tensor], *, drop: bool) -> None:
+        self._tainted = {*(self._tainted or ()), *map(private.identity, gradients)}
+        self._dropping |= drop
+
+    def _overflowed_by_scale(self, loss: Tensor) -> bool:
+        """A loss scale may overflow a finite float16 loss, which is no symptom."""
+        if loss.dtype.size > 2 or kernels.is_finite(loss) or kernels.has_nan(loss):
+            return False
+        calls = (record for record in reversed(self.window.records) if isinstance(record, EagerCall))
+        return next((call.type for call in calls if private.identity(loss) in call.outputs), None) == "Mul"
+
+    def observe(self, kind: SymptomKind, tensors: Sequence[Tensor], *, trains: bool) -> str | None:
+        observed = [(kind, tensor) for tensor in tensors]
+        if trains or not all(map(kernels.is_finite, tensors)):
+            self._mark(kind, [(tensor, None) for tensor in tensors])
+        undo = self.window.before(self._start) if trains else {}
+        return self.judge.review(Step(self.window.recording, observed, undo, trains=trains))
+
+    def _mark(self, kind: SymptomKind, named: Sequence[tuple[Tensor, str | None]]) -> None:
+        inputs = self.window.inputs(tensor for tensor, _ in named)
+        self.window.add(Marks(kind, [(item, name) for item, (_, name) in zip(inputs, named, strict=True)]))
+
+    def begin_step(self) -> None:
+        """A tape starts, or a function that differentiates is called."""
+        self.settle()
+        if self._dropping:
+            self.window.cut()
+            self.window.forget_before_cut()
+        self._tainted, self._dropping, self.has_gradients = None, False, False
+        self._start = self.window.position
+
+    def settle(self) -> None:
+        """Check an update that is still open."""
+        if self._updated:
+            self._review_update()
+            self.has_gradients = False
+
+    def _review_update(self) -> None:
+        window, self._updated = self.window, False
+        undo = window.before(self._start, window.last_cut)
+        norms = {variable: kernels.norm(variable.current()) for variable in undo if variable.floating}
+        step = Step(window.recording, (), undo, norms, updates=any(variable.role == "weight" for variable in undo))
+        step.learning_rate = self.variables.learning_rate(self._optimizer)
+        try:
+            self._dropping = self.judge.review(step) == "skip" and self._tainted is not None
+        finally:
+            window.forget_before_cut()
+            self._start = window.position
+
+    def review_call(self, step: Step, args: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """For a function that has just been added to the window."""
+        if self._dropping and step.trains and self.follows_bad_gradients(args, outputs):
+            for variable, before in step.undo.items():
+                variable.restore(before)
+            return
+        try:
+            if self.judge.review(step) == "skip" and not step.updates:
+                self.distrust(outputs, drop=True)
+        finally:
+            if step.updates:
+                self.has_gradients = False
+                self.window.cut()
+                self.window.forget_before_cut()
+                self._start = self.window.position
+
+    def trim(self, in_step: bool) -> None:
+        """Outside a step, as in a long evaluation, only the latest calls are kept."""
+        if in_step or self._tainted is not None:
+            self.window.give_up_if_endless()
+            return
+        with self.judge.session.guard("checking the new weights"):
+            self.settle()
+            self.window.forget_before_cut()
+            self.window.cut()

@@ -1,0 +1,140 @@
+"""Reading a graph without running it, and the notes that whynan keeps on one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from whynan.frameworks.tensorflow import private, sites
+from whynan.frameworks.tensorflow.private import Graph, Operation, Tensor
+
+VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+LOOPS = frozenset({"While", "StatelessWhile", "ReduceDataset"})
+PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+# Ops that raise on a non-finite input.
+CHECKS = frozenset({"CheckNumerics", "CheckNumericsV2", "HistogramSummary", "WriteHistogramSummary"})
+
+_PASS_VARIABLE = frozenset({"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", "RefEnter"})
+_ONLY_LOOK = _PASS_VARIABLE | {"IsVariableInitialized", "VarIsInitializedOp", "VariableShape"}
+_NO_GRADIENT = frozenset({"Shape", "ShapeN", "Size", "ZerosLike", "OnesLike"})
+
+
+@dataclass
+class Notes:
+    """What was seen while the graph was built. Tensors are kept by name."""
+
+    sites: dict[str, sites.Site] = field(default_factory=dict)
+    seen_built: bool = False
+    losses: dict[str, list[str]] = field(default_factory=dict)  # each with the ops that give its gradients
+    trained: set[object] = field(default_factory=set)  # the identity of an eager handle, or the name of a graph's
+    gradients: dict[str, str] = field(default_factory=dict)  # to the variable's name
+    scores: list[str] = field(default_factory=list)  # the results of Keras losses, differentiated or not
+    outputs: list[str] = field(default_factory=list)  # of Keras models
+    plans: dict[bytes, Any] = field(default_factory=dict)  # for each function that was made from the graph
+
+
+def notes(graph: Graph) -> Notes:
+    """They live on the graph, so they last as long as it does and serve every `watch` block."""
+    if not hasattr(graph, "_whynan_notes"):
+        graph._whynan_notes = Notes()
+    return graph._whynan_notes
+
+
+def site(op: Operation) -> sites.Site:
+    known = notes(op.graph).sites
+    if op.name not in known:
+        known[op.name] = sites.recover(op)
+    return known[op.name]
+
+
+def needed(roots: Iterable[Operation], fed: Container[str] = ()) -> list[Operation]:
+    """The ops that `roots` need, each after its inputs. Otherwise the older goes first, so reads precede updates."""
+
+    def parents(op: Operation) -> list[Operation]:
+        return [tensor.op for tensor in op.inputs if tensor.name not in fed] + list(op.control_inputs)
+
+    return _postorder(sorted(_postorder(roots, parents), key=private.creation_order), parents)
+
+
+def _postorder(roots: Iterable[Operation], parents: Callable[[Operation], list[Operation]]) -> list[Operation]:
+    order, seen = [], set()
+    stack = [(None, iter(roots))]
+    while stack:
+        op = next(stack[-1][1], None)
+        if op is None:
+            order.append(stack.pop()[0])
+        elif op.name not in seen:
+            seen.add(op.name)
+            stack.append((op, iter(parents(op))))
+    return order[:-1]
+
+
+def function_attr(op: Operation, name: str, index: int | None = None) -> Graph | None:
+    function = op.get_attr(name)
+    return private.called_graph(op, (function if index is None else function[index]).name)
+
+
+def with_nested(ops: Iterable[Operation]) -> Iterator[Operation]:
+    """The ops, and those of every function, branch and loop body that they run."""
+    pending, seen = list(ops), set()
+    while pending:
+        op = pending.pop()
+        yield op
+        if op.type in CALLS | BRANCHES | LOOPS:
+            for attr in op.node_def.attr.values():
+                for name in {attr.func.name, *(function.name for function in attr.list.func)} - seen - {""}:
+                    seen.add(name)
+                    graph = private.called_graph(op, name)
+                    pending += graph.get_operations() if graph else []
+
+
+def variable_behind(tensor: Tensor) -> Tensor:
+    while tensor.op.type in _PASS_VARIABLE:
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def writes(op: Operation) -> list[Tensor]:
+    """The handles or references that `op` may change."""
+    return [] if op.type in _ONLY_LOOK else [variable_behind(tensor) for tensor in private.written_inputs(op)]
+
+
+def is_draw(op_type: str) -> bool:
+    return any(word in op_type for word in ("Random", "TruncatedNormal", "Multinomial", "CandidateSampler"))
+
+
+def unrepeatable(ops: Iterable[Operation]) -> list[Tensor]:
+    """What a second run would not give again: random draws, batches from iterators, the results of Python code."""
+    found = []
+    for op in ops:
+        definition = private.op_def(op.type)
+        stateful = op.type in PYTHON or (definition is not None and definition.is_stateful)
+        if not stateful or op.type in CALLS | BRANCHES | LOOPS | CHECKS | VARIABLES or private.in_v1_control_flow(op):
+            continue
+        if "Variable" not in op.type and not op.type.startswith(("Resource", "TensorArray", "Stack")):
+            found += [tensor for tensor in op.outputs if is_plain(tensor) and tensor.consumers()]
+    return found
+
+
+def has_effect(op: Operation) -> bool:
+    definition = private.op_def(op.type)
+    if op.type in VARIABLES | CALLS | BRANCHES | {"While", "ReadVariableOp", "ResourceGather"}:
+        return False
+    return definition is None or definition.is_stateful or bool(writes(op))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.dtype.name not in ("resource", "variant") and not private.is_reference(tensor)
+
+
+def differentiable_from(ops: Iterable[Operation], weights: Container[str]) -> set[str]:
+    """The names of the ops whose results vary smoothly with `weights`. Counts and accuracies do not."""
+    reached: set[str] = set()
+    for op in ops:
+        carried = (t for t in op.inputs if t.dtype.is_floating or not is_plain(t))
+        if op.name in weights or (op.type not in _NO_GRADIENT and any(t.op.name in reached for t in carried)):
+            reached.add(op.name)
+    return reached

@@ -1,0 +1,215 @@
+"""Decides whether a step failed, and what becomes of it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from whynan import source
+from whynan.finding import Finding, Policy
+from whynan.frameworks.keras import scopes
+from whynan.frameworks.tensorflow import graphs, kernels, private
+from whynan.frameworks.tensorflow.recording import Recording
+from whynan.frameworks.tensorflow.variables import Variable
+from whynan.history import StepStats
+from whynan.session import Session
+from whynan.trace import SymptomKind
+
+if TYPE_CHECKING:
+    from whynan.diagnosis import Diagnosis
+
+POLICIES: tuple[Policy, ...] = ("stop", "skip", "continue")
+_MAX_QUIET_DIAGNOSES = 5
+_ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinit\w+|finite)\b", re.IGNORECASE)
+
+
+@dataclass
+class Step:
+    """What one or more calls did."""
+
+    recording: Callable[[], Recording]
+    observed: Sequence[tuple[SymptomKind, Any]] = ()  # losses and outputs
+    undo: Mapping[Variable, Any] = field(default_factory=dict)  # the earlier value of each written variable
+    norms: Mapping[Variable, float] = field(default_factory=dict)  # of each written float variable, now
+    trains: bool = True  # as opposed to evaluating
+    updates: bool = False  # it counts as an optimizer update
+    learning_rate: float | None = None
+
+
+class Judge:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.has_seen_gradients = False
+        self.gradient_norm: float | None = None
+        self._loss: float | None = None
+        self._layers: list[Variable] = []
+        self._with_origin: set[Variable] = set()
+        self._quiet_diagnoses = 0
+        self._crash: tuple[BaseException, Recording, Finding] | None = None
+        self._started = False
+
+    def start(self) -> None:
+        """TensorFlow is doing real work. Call it outside `guard`, as it may refuse the policy."""
+        if not self._started:
+            self.session.watching(_framework(), POLICIES)
+            self._started = True
+
+    def review(self, step: Step) -> Policy | None:
+        """Returns what was done about a failed step, or None for a sound one. To stop, it raises."""
+        symptom = None
+        for kind, value in step.observed:
+            if kind == "loss":
+                loss = kernels.mean(value)
+                self._loss = loss if step.trains else self._loss
+                if not math.isfinite(loss) and not kernels.is_finite(value):
+                    symptom = f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}"
+                    break
+            elif kernels.has_nan(value):
+                symptom = "the model's output holds NaN"
+        spoiled = []
+        if self._with_origin or not math.isfinite(sum(step.norms.values())):
+            spoiled = self._spoiled(step)
+        if symptom is None and any(variable.role == "weight" for variable in spoiled):
+            symptom = "the new weights are not finite"
+        if symptom is not None:
+            return self._fail(step, symptom, spoiled)
+        if spoiled:
+            self._keep_origin(step, spoiled)
+        if step.updates:
+            self._count(step)
+        return None
+
+    def _spoiled(self, step: Step) -> list[Variable]:
+        spoiled = []
+        for variable, norm in step.norms.items():
+            if not math.isfinite(norm) and variable.spoiled_since(step.undo.get(variable)):
+                spoiled.append(variable)
+            elif variable.origin is not None and kernels.is_finite(variable.current()):
+                variable.origin = None
+                self._with_origin.discard(variable)
+        return spoiled
+
+    def _count(self, step: Step) -> None:
+        weights = [variable for variable in step.norms if variable.role == "weight"]
+        norms = [step.norms[variable] for variable in weights]
+        if not self._layers:
+            self._layers = weights
+            self.session.history.layers = [variable.name or "a variable" for variable in weights]
+        # Two optimizers that take turns, as in a GAN, must not look like one whose weights jump.
+        same = weights == self._layers
+        stats = StepStats(self.session.steps, self._loss, self.gradient_norm, None, step.learning_rate)
+        if same:
+            stats = stats._replace(weight_norm=math.hypot(*norms), layer_norms=norms)
+        self.session.step_done(stats)
+        self._loss = self.gradient_norm = None
+
+    def _fail(self, step: Step, symptom: str, spoiled: list[Variable]) -> Policy:
+        session = self.session
+        policy = session.options.on_nan
+        action = "continue" if policy == "skip" and not step.trains else policy
+        recording = step.recording()
+        signature = (symptom, *map(id, spoiled), *_fingerprint(recording))
+        inherited = (variable.origin for variable in spoiled if variable.role == "weight" and variable.origin)
+        finding = next(inherited, None) or session.known(signature)
+        if finding is None:
+            if step.trains:
+                session.history.add(StepStats(session.steps, self._loss, self.gradient_norm, None, step.learning_rate))
+            finding = self._diagnose(recording, self._seen(symptom)).finding
+            session.history.forget_from(session.steps)
+            finding.notes += _who_would_complain(recording)
+        self._loss = self.gradient_norm = None
+        if not step.trains:
+            finding.state = "found in evaluation, which changes no weights"
+        elif action == "continue":
+            finding.state = "the step was left as it was"
+            self._set_origin(spoiled, finding)
+        else:
+            finding.state = "the step was undone; the variables are as they were before it"
+            for variable, value in step.undo.items():
+                if value is not None:
+                    variable.restore(value)
+                elif variable.floating:
+                    finding.state = "the step was undone, but for variables whose earlier values were not seen"
+        return session.trip(finding, action=action, signature=signature)
+
+    def _keep_origin(self, step: Step, spoiled: list[Variable]) -> None:
+        """A moving average or an accumulator may pass its NaN on in a later step. A scalar is likely a metric."""
+        fresh = [v for v in spoiled if v.origin is None and (v.role == "state" or kernels.as_array(v.current()).ndim)]
+        if fresh and self._quiet_diagnoses < _MAX_QUIET_DIAGNOSES:
+            self._quiet_diagnoses += 1
+            seen = self._seen(f"`{fresh[0].name or 'a variable'}` is not finite")
+            self._set_origin(fresh, self._diagnose(replace(step.recording(), also=fresh), seen).finding)
+
+    def _set_origin(self, variables: list[Variable], finding: Finding) -> None:
+        for variable in variables:
+            variable.origin = variable.origin or finding
+        self._with_origin.update(variables)
+
+    def _seen(self, symptom: str) -> Finding:
+        steps = self.session.steps
+        return Finding("unknown", symptom, step=steps, location=source.here(), symptom=symptom, framework=_framework())
+
+    def _diagnose(self, recording: Recording, seen: Finding) -> Diagnosis:
+        from whynan.frameworks.tensorflow import replay
+
+        return self.session.examine(lambda: replay.build(recording, seen.step or 0, seen.framework or ""), seen)
+
+    def crashed(self, error: BaseException, recording: Recording) -> None:
+        """Keep a step in which an op raised. It is only diagnosed if the program ends on that error."""
+        self._crash = error, replace(recording, crashed=True), self._seen(f"the program raised {type(error).__name__}")
+
+    def finish(self, error: BaseException) -> bool:
+        """Returns whether the error was that of a kept step."""
+        if self._crash is None or not any(cause is self._crash[0] for cause in _chain(error)):
+            return False
+        error, recording, seen = self._crash
+        diagnosis = self._diagnose(recording, seen)
+        if diagnosis.born is not None or is_about_nan(error):
+            finding = diagnosis.finding
+            finding.state = "the program ended on its own error"
+            if diagnosis.born is not None:
+                finding.notes.append("the op in TensorFlow's error message is only where the value was noticed.")
+            self.session.ended_on(finding)
+        return True
+
+
+def is_about_nan(error: BaseException) -> bool:
+    """TensorFlow's messages quote source lines and paths, so only the last lines count."""
+    lines = [line for line in str(error).partition("Original stack trace")[0].splitlines() if line.strip()]
+    return any(_ABOUT_NAN.search(line) for line in lines[-4:] if not line.startswith("  "))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _framework() -> str:
+    return "keras" if scopes.in_trainer() else "tensorflow"
+
+
+def _fingerprint(recording: Recording) -> Iterator[Hashable]:
+    """Tells failed steps apart without running them: which graph ran, and which of its inputs were not finite."""
+    for record in recording.records:
+        if hasattr(record, "graph"):
+            yield id(record.graph)
+        inputs = (
+            getattr(record, "inputs", None) or getattr(record, "args", None) or getattr(record, "feeds", {}).values()
+        )
+        for position, item in enumerate(inputs):
+            plain = graphs.is_plain(item) if isinstance(item, private.EagerTensor) else hasattr(item, "dtype")
+            if plain and not kernels.is_finite(item):
+                yield getattr(record, "type", None), position
+
+
+def _who_would_complain(recording: Recording) -> list[str]:
+    ops = (op for record in recording.records if hasattr(record, "graph") for op in record.graph.get_operations())
+    check = next((op for op in ops if op.type in graphs.CHECKS), None)
+    if check is None:
+        return []
+    message = "Nan in summary histogram" if "Histogram" in check.type else "Tensor had NaN values"
+    return [f'an error such as "{message}", from `{check.name}`, only tells where the value was noticed.']

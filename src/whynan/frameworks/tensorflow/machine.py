@@ -1,0 +1,235 @@
+"""Runs ops one at a time against stand-ins for the variables, and lists the kernels that ran."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from whynan.frameworks.tensorflow import containers, graphs, kernels, private
+from whynan.frameworks.tensorflow.nodes import Cell, Missing, Node, Slot
+from whynan.frameworks.tensorflow.sites import EagerOp, Site
+from whynan.frameworks.tensorflow.variables import Variable
+from whynan.trace import ReplayError, Source
+
+MAX_NODES = 100_000
+
+_KEEP_VARIABLES = ("Identity", "IdentityN", "RefIdentity")
+_ALIASES = re.compile(
+    "Snapshot|StopGradient|PreventGradient|EnsureShape|CheckNumerics(V2)?|PlaceholderWithDefault|GuaranteeConst|"
+    "DeepCopy|Print|ReadVariableOp"
+)
+_ASSIGNMENTS = {"Assign": None, "AssignAdd": "AddV2", "AssignSub": "Sub"}
+_REFERENCE_UPDATE = re.compile("(Sparse)?Apply[A-Z]|Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)$")
+
+
+class Machine:
+    def __init__(self, before: Mapping[Variable, Any]) -> None:
+        self.nodes: list[Node] = []
+        self.cells: dict[Variable, Cell] = {}
+        self.checked: list[tuple[str, Any]] = []  # what reached an op that raises on NaN, with that op's description
+        self.iteration: int | None = None
+        self.redrew = False  # a random op's draw was not kept
+        self._before = before
+        self._instances: dict[Any, list[Node]] = defaultdict(list)
+        self._last_matched: dict[Any, Node] = {}
+        self.eager: dict[int | None, Any] = {}  # by the identity of the tensor in the real run
+
+    def cell(self, variable: Variable) -> Cell:
+        if variable not in self.cells:
+            try:
+                value = self._before.get(variable)
+                content: Slot | Missing = Slot(
+                    tf.convert_to_tensor(variable.current() if value is None else value), variable.source()
+                )
+            except (tf.errors.OpError, ValueError):
+                content = Missing(f"the variable {variable.name} could not be read")
+            self.cells[variable] = Cell(variable, content)
+        return self.cells[variable]
+
+    def apply(
+        self,
+        op_type: str,
+        attrs: dict[str, Any],
+        inputs: list[Any],
+        count: int,
+        site: Site,
+        op: private.Operation | None = None,
+        kept: Sequence[Any] | None = None,
+    ) -> list[Any]:
+        """The op's `count` outputs. `kept` are those of the real run, where a second run would not give them."""
+        if op_type in _KEEP_VARIABLES:
+            return inputs
+        contents = [content(item) for item in inputs]
+        if op_type in graphs.CHECKS or op_type in ("IsFinite", "IsNan", "IsInf"):
+            watched = contents[-1] if "Histogram" in op_type else contents[0]
+            self.checked.append((f"{op_type} `{op.name}`" if op else op_type, watched))
+        if _ALIASES.fullmatch(op_type):
+            return contents[:count]
+        emit = functools.partial(self._emit, site=site, op=op)
+        if kept is not None:
+            return self._replay_kept(op_type, contents, kept, site)
+        if any(isinstance(item, Cell) for item in inputs) and (
+            (outputs := self._on_variables(op_type, attrs, inputs, contents, count, site, emit)) is not None
+        ):
+            return outputs
+        holds = op_type in ("TensorListPushBack", "OptionalFromValue") and not (
+            op_type == "TensorListPushBack" and isinstance(contents[0], Missing)
+        )
+        if holds or not any(isinstance(item, Missing) for item in contents):
+            outputs = containers.apply(op_type, attrs, inputs if holds and _has_handle(op) else contents, emit)
+            if outputs is not None:
+                return outputs
+        if count == 0:
+            return []
+        if op_type in graphs.PYTHON or private.op_def(op_type).is_stateful:
+            if graphs.is_draw(op_type) and "seed" in attrs:
+                self.redrew = True
+                attrs = attrs | {"seed": 0, "seed2": 0}  # so that no seeded kernel of the program's is advanced
+            elif not op_type.startswith(("LookupTableFind", "LookupTableSize")):
+                return [Missing(f"{describe(op_type, site)} cannot be run a second time")] * count
+        return emit(op_type, attrs, contents, count)
+
+    def _replay_kept(self, op_type: str, inputs: list[Any], kept: Sequence[Any], site: Site) -> list[Any]:
+        slots = [Missing("an unused output") if value is None else Slot(tf.convert_to_tensor(value)) for value in kept]
+        outputs = [slot for slot in slots if isinstance(slot, Slot)]
+        if not graphs.is_draw(op_type) and op_type not in graphs.PYTHON:
+            for slot in outputs:
+                slot.source = Source("data", "the batch")
+            return slots
+        node = Node(op_type, {}, [item for item in inputs if isinstance(item, Slot)], site, outputs, frozen=True)
+        self._add(node, None)
+        return slots
+
+    def _on_variables(
+        self,
+        op_type: str,
+        attrs: dict[str, Any],
+        inputs: list[Any],
+        contents: list[Any],
+        count: int,
+        site: Site,
+        emit: Any,
+    ) -> list[Any] | None:
+        """None for an op that only reads a reference variable, as any op may."""
+        kind = op_type.removesuffix("VariableOp")
+        if kind in _ASSIGNMENTS:
+            combine = _ASSIGNMENTS[kind]
+            dtype = attrs.get("dtype") or attrs["T"]
+            results = emit(combine, {"T": dtype}, contents, 1) if combine else [_as_set(contents[1], inputs[0], site)]
+            positions = [0]
+        elif op_type in ("VarIsInitializedOp", "IsVariableInitialized"):
+            return [containers.constant(isinstance(contents[0], Slot))]
+        elif op_type == "VariableShape" and isinstance(contents[0], Slot):
+            return [containers.constant(list(contents[0].tensor.shape), attrs["out_type"])]
+        elif op_type.startswith("Resource") or _REFERENCE_UPDATE.match(op_type):
+            resource_type = "Resource" + op_type.removeprefix("Resource")
+            arguments = private.op_def(resource_type).input_arg
+            positions = [i for i, argument in enumerate(arguments) if argument.type == tf.resource.as_datatype_enum]
+            attrs = kernels.normal_attrs(resource_type, ({"dtype": attrs.get("T")} | attrs).items())
+            if op_type.startswith("ResourceGather"):
+                return emit(op_type, attrs, contents, count, variables=tuple(positions))
+            results = emit(resource_type, attrs, contents, 0, variables=tuple(positions))
+        else:
+            return None
+        for position, result in zip(positions, results, strict=True):
+            inputs[position].content, inputs[position].written = result, True
+        return inputs[:count]
+
+    def _emit(
+        self,
+        op_type: str,
+        attrs: dict[str, Any],
+        inputs: list[Any],
+        count: int,
+        *,
+        site: Site,
+        op: private.Operation | None,
+        variables: tuple[int, ...] = (),
+    ) -> list[Any]:
+        size = count or len(variables)
+        for item in inputs:
+            if not isinstance(item, Slot):
+                lost = item if isinstance(item, Missing) else Missing(f"{describe(op_type, site)} cannot be replayed")
+                return [lost] * size
+        try:
+            tensors = kernels.run(op_type, attrs, [slot.tensor for slot in inputs], count, variables)
+        except (tf.errors.OpError, ValueError, TypeError) as error:
+            message = re.sub(r"\{\{.*?\}\}", "", str(error)).strip().splitlines()[0][:200]
+            return [Missing(f"{describe(op_type, site)} failed when run on its own: {message}")] * size
+        outputs = [Slot(tensor) for tensor in tensors]
+        frozen = graphs.is_draw(op_type) or op_type.startswith("LookupTable")
+        self._add(Node(op_type, attrs, inputs, site, outputs, count, variables, frozen), op)
+        return list(outputs)
+
+    def _add(self, node: Node, op: private.Operation | None) -> None:
+        if len(self.nodes) == MAX_NODES:
+            raise ReplayError(f"the step runs more than {MAX_NODES:,} ops")
+        for slot in node.outputs:
+            slot.node = node
+        node.iteration = self.iteration
+        node.scope = (op.name.rpartition("/")[0] or None) if op is not None else None
+        node.forward = self._forward_of(node)
+        self.nodes.append(node)
+        self._instances[node.type if op is None else op].append(node)
+
+    def _forward_of(self, node: Node) -> Node | None:
+        wanted = node.site.forward
+        if wanted is None:
+            return None
+        if isinstance(wanted, EagerOp):
+            return self._eager_forward(wanted)
+        # An op in a loop ran many times. The right run is the one whose tensors the gradient reads.
+        runs = self._instances.get(wanted, [])
+        varying = [slot for slot in node.inputs if slot.node is not None]
+        sharing = [run for run in runs if any(slot in run.inputs or slot in run.outputs for slot in varying)]
+        if len(sharing) == 1:
+            self._last_matched[wanted] = sharing[0]
+        return self._last_matched.get(wanted) or (runs[-1] if runs else None)
+
+    def _eager_forward(self, wanted: EagerOp) -> Node | None:
+        for slot in map(self.eager.get, wanted.outputs):
+            if isinstance(slot, Slot) and slot.node is not None and slot.node.type == wanted.type:
+                return slot.node
+        known = [(index, self.eager[key]) for index, key in enumerate(wanted.inputs) if key in self.eager]
+        runs = (run for run in self._instances.get(wanted.type, []) if len(run.inputs) == len(wanted.inputs))
+        return next((run for run in runs if known and all(run.inputs[i] is slot for i, slot in known)), None)
+
+
+def content(item: Any) -> Any:
+    return item.content if isinstance(item, Cell) else item
+
+
+def _as_set(item: Any, cell: Cell, site: Site) -> Any:
+    """A value from outside that is put in a variable is from then on the variable's."""
+    if not isinstance(item, Slot) or item.source is None or item.source.role not in ("data", "constant"):
+        return item
+    return Slot(item.tensor, Source(cell.variable.role, cell.variable.name, site.location))
+
+
+def _has_handle(op: private.Operation | None) -> bool:
+    return op is not None and any(tensor.dtype == tf.resource for tensor in op.inputs)
+
+
+def describe(op_type: str, site: Site) -> str:
+    location = site.location
+    return f"`{op_type}`" + (f" on line {location.line}" if location else "")
+
+
+def outside(value: Any, name: str | None = None, *, literal: bool = False) -> Slot:
+    """A tensor that no op of the step made. `literal` is for one that is part of a graph, and not passed to it."""
+    tensor = tf.convert_to_tensor(value)
+    if not graphs.is_plain(tensor):
+        return Slot(tensor, Source("constant", name))
+    array = kernels.as_array(tensor)
+    deliberate = not kernels.has_nan(array) and (literal or array.ndim == 0 or _is_mask(array))
+    return Slot(tensor, Source("constant" if deliberate else "data", name))
+
+
+def _is_mask(array: Any) -> bool:
+    return not kernels.is_finite(array) and bool(np.all(np.isinf(array) | (array == 0)))

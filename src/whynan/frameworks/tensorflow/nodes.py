@@ -1,0 +1,54 @@
+"""The flat list of kernels that a step unrolls into, and the things that flow between them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from whynan.frameworks.tensorflow.private import Tensor
+from whynan.frameworks.tensorflow.sites import Site
+from whynan.trace import Source
+
+
+@dataclass(eq=False)
+class Slot:
+    """One tensor, with the contents that it had when the step was unrolled."""
+
+    tensor: Tensor
+    source: Source | None = None
+    node: Node | None = field(default=None, repr=False)
+
+
+@dataclass(eq=False)
+class Node:
+    type: str
+    attrs: dict[str, Any]
+    inputs: list[Slot]
+    site: Site
+    outputs: list[Slot] = field(default_factory=list)
+    results: int = 0  # the kernel's own outputs: none for an update, whose `outputs` are the new variables
+    variables: tuple[int, ...] = ()  # the inputs that the kernel takes as variables
+    frozen: bool = False  # it cannot be run again, so its outputs stand
+    forward: Node | None = field(default=None, repr=False)
+    iteration: int | None = None
+    scope: str | None = None
+
+
+@dataclass(eq=False)
+class Cell:
+    """A variable during the replay."""
+
+    variable: Any
+    content: Slot | Missing
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Stands for what could not be computed. It only matters if a symptom depends on it."""
+
+    reason: str
+
+
+# The output of a TensorFlow 1 `Switch` that was not taken.
+DEAD = Missing("a branch that was not taken is needed")

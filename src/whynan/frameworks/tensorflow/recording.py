@@ -1,0 +1,67 @@
+"""What is kept of a step while it runs: its calls and what came into them, but no activations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from whynan.frameworks.tensorflow.private import Graph, Operation
+from whynan.frameworks.tensorflow.sites import Site
+from whynan.frameworks.tensorflow.variables import Variable
+from whynan.trace import SymptomKind
+
+# An eager input: the identity of a tensor that an earlier record made, a `Variable`, or the tensor itself.
+Input = Any
+
+
+class EagerCall(NamedTuple):
+    type: str
+    attrs: tuple[Any, ...]  # names and values in turn
+    inputs: list[Input]
+    outputs: list[int]
+    site: Site
+    kept: Sequence[Any] | None = None
+
+
+class FunctionCall(NamedTuple):
+    graph: Graph
+    args: list[Input]
+    outputs: list[int]
+    site: Site
+    kept: Mapping[str, Any]  # `graphs.unrepeatable` tensors, by name
+    symptoms: Mapping[str, SymptomKind]
+    compiled: bool  # by XLA
+
+
+class SessionRun(NamedTuple):
+    graph: Graph
+    ops: list[Operation]
+    feeds: Mapping[str, Any]
+    variables: Mapping[str, Variable]  # by the name of the handle or reference
+    site: Site
+    kept: Mapping[str, Any]
+    symptoms: Mapping[str, SymptomKind]
+
+
+class Marks(NamedTuple):
+    """Eager tensors that must be finite, each with its name."""
+
+    kind: SymptomKind
+    tensors: list[tuple[Input, str | None]]
+
+
+Record = EagerCall | FunctionCall | SessionRun | Marks
+
+
+@dataclass
+class Recording:
+    records: list[Record]
+    before: dict[Variable, Any]  # each written variable's value before the first record
+    also: Sequence[Variable] = ()  # buffers whose new values count as symptoms
+    crashed: bool = False  # an op raised
+    complete: bool = True
+
+    @property
+    def compiled(self) -> bool:
+        return any(isinstance(record, FunctionCall) and record.compiled for record in self.records)

@@ -1,0 +1,219 @@
+"""The `Trace` of a TensorFlow step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from whynan.finding import Phase
+from whynan.frameworks.keras import scopes
+from whynan.frameworks.tensorflow import kernels, names, private
+from whynan.frameworks.tensorflow.nodes import Missing, Node, Slot
+from whynan.frameworks.tensorflow.private import Tensor
+from whynan.frameworks.tensorflow.recording import Recording
+from whynan.frameworks.tensorflow.unroll import Unroller
+from whynan.trace import Op, ReplayError, Symptom, SymptomKind, Trace, Value, Visitor
+
+if TYPE_CHECKING:
+    from whynan.trace import Array
+
+_DRAWS = 8
+Candidate = tuple[SymptomKind, Any, "str | None"]
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Eager execution, even in a TensorFlow 1 program, of which no tape takes note."""
+    with private.eager_mode(), private.stop_recording():
+        yield
+
+
+@dataclass
+class _Contents:
+    tensor: Tensor
+
+    def is_finite(self) -> bool:
+        return kernels.is_finite(self.tensor)
+
+    def numpy(self) -> Array:
+        return np.array(kernels.as_array(self.tensor))
+
+
+@dataclass(eq=False, kw_only=True)
+class TensorFlowTrace(Trace):
+    recording: Recording  # the graphs, feeds and variables that the step ran with
+    nodes: dict[Op, Node]
+    values: dict[Slot, Value]
+
+    def run(self, visit: Visitor, *, precise: bool = False) -> None:
+        live: dict[Slot, Tensor] = {}
+        last_reader = {slot: node for node in self.nodes.values() for slot in node.inputs}
+
+        def show(slot: Slot, tensor: Tensor) -> None:
+            tensor = kernels.widen(tensor) if precise else tensor
+            replacement = visit(self.values[slot], _Contents(tensor)) if slot in self.values else None
+            if replacement is not None and np.shape(replacement) == tuple(tensor.shape):
+                tensor = tf.constant(np.asarray(replacement).astype(tensor.dtype.as_numpy_dtype))
+            if slot in last_reader:
+                live[slot] = tensor
+
+        with unobserved():
+            for slot in dict.fromkeys([*self.values, *last_reader]):
+                if slot.node is None:
+                    show(slot, slot.tensor)
+            for node in self.nodes.values():
+                results = _run(node, [live[slot] for slot in node.inputs], precise)
+                for slot in node.inputs:
+                    if last_reader[slot] is node:
+                        live.pop(slot, None)
+                for slot, tensor in zip(node.outputs, results, strict=True):
+                    show(slot, tensor)
+
+    def reference(self, op: Op, operands: list[Array]) -> list[Array] | None:
+        node, given = self.nodes[op], dict(zip(op.operands, operands, strict=True))
+        if node.frozen:
+            return None
+        with unobserved(), tf.device("CPU"):
+            inputs = [given.get(self.values.get(slot), slot.tensor) for slot in node.inputs]  # type: ignore[arg-type]
+            try:
+                tensors = [tf.convert_to_tensor(item) for item in inputs]
+                results = kernels.run_wide(node.type, node.attrs, tensors, node.results, node.variables)
+            except (tf.errors.OpError, ValueError):
+                return None
+        return [tensor.numpy() for slot, tensor in zip(node.outputs, results, strict=True) if slot in self.values]
+
+
+def _run(node: Node, inputs: list[Tensor], precise: bool) -> list[Tensor]:
+    if node.frozen:
+        return [slot.tensor for slot in node.outputs]
+    try:
+        if precise:
+            with contextlib.suppress(tf.errors.OpError):  # not every kernel has a float64 form
+                return kernels.run_wide(node.type, node.attrs, inputs, node.results, node.variables)
+            inputs = [kernels.cast(tensor, slot.tensor.dtype) for tensor, slot in zip(inputs, node.inputs, strict=True)]
+        return kernels.run(node.type, node.attrs, inputs, node.results, node.variables)
+    except tf.errors.OpError as error:
+        raise ReplayError(f"`{node.type}` failed: {error.message[:200]}") from None
+
+
+def build(recording: Recording, step: int, framework: str) -> TensorFlowTrace:
+    if not recording.complete:
+        raise ReplayError("it has too many ops to record")
+    with unobserved():
+        for _ in range(_DRAWS):
+            unroller = Unroller(recording)
+            candidates = _candidates(unroller, recording)
+            failed = any(isinstance(slot, Slot) and not kernels.is_finite(slot.tensor) for _, slot, _ in candidates)
+            if failed or not unroller.machine.redrew:
+                break
+        lost = next((item for _, item, _ in candidates if isinstance(item, Missing)), None)
+        if not failed and lost is not None:
+            raise ReplayError(lost.reason)
+        if not failed and unroller.machine.redrew:
+            raise ReplayError(f"its random numbers could not be kept, and with {_DRAWS} other draws it was finite")
+        if not failed and recording.compiled:
+            raise ReplayError("op by op it is finite, so the fault depends on how XLA compiled it")
+        trace = _lower(unroller, [item for item in candidates if isinstance(item[1], Slot)], recording, step, framework)
+    if lost is not None:
+        trace.notes.append(f"only part of the step could be run again: {lost.reason}")
+    if unroller.machine.redrew:
+        trace.notes.append("the step's random numbers could not be kept, so the values shown come from a new draw.")
+    return trace
+
+
+def _candidates(unroller: Unroller, recording: Recording) -> list[Candidate]:
+    candidates = list(unroller.marked)
+    if recording.also:  # what spoiled these variables is asked, whatever else is not finite
+        candidates = []
+    for variable, cell in unroller.machine.cells.items():
+        if cell.written and (variable in recording.also if recording.also else variable.role == "weight"):
+            candidates.append(("weight", cell.content, variable.name))
+    if recording.crashed:
+        candidates += [("exception", item, name) for name, item in unroller.machine.checked]
+    return candidates
+
+
+def _lower(
+    unroller: Unroller, candidates: list[Candidate], recording: Recording, step: int, framework: str
+) -> TensorFlowTrace:
+    used = ancestors(slot for _, slot, _ in candidates)
+    used |= ancestors(slot for node in used if node.forward for slot in node.forward.outputs)
+    nodes = [node for node in unroller.machine.nodes if node in used]
+    phases = _phases(nodes, candidates)
+    values: dict[Slot, Value] = {}
+
+    def value(slot: Slot) -> Value:
+        if slot not in values:
+            values[slot] = Value(tuple(slot.tensor.shape), slot.tensor.dtype.name, source=slot.source)
+        return values[slot]
+
+    ops: dict[Node, Op] = {}
+    for node in nodes:
+        site = node.site
+        ops[node] = Op(
+            names.name(node),
+            [float(s.tensor) if names.is_number(s) else value(s) for s in names.operands(node) if _is_numeric(s)],
+            [value(slot) for slot in node.outputs if _is_numeric(slot)],
+            phases[node],
+            location=(node.forward or node).site.location,
+            library=site.library and site.library.locate(),
+            module=scopes.layer_path(site.owner) if site.owner is not None else None if site.backward else node.scope,
+            forward=ops.get(node.forward),  # type: ignore[arg-type]
+            attrs=names.attrs(node),
+        )
+    symptoms = [Symptom(kind, value(slot), name) for kind, slot, name in candidates]
+    sizes = [item.shape[0] for item in values.values() if item.source and item.source.role == "data" and item.shape]
+    return TensorFlowTrace(
+        framework=framework,
+        step=step,
+        ops=list(ops.values()),
+        symptoms=symptoms,
+        batch_size=max(set(sizes), key=sizes.count, default=None),
+        recording=recording,
+        nodes={op: node for node, op in ops.items()},
+        values=values,
+    )
+
+
+def _is_numeric(slot: Slot) -> bool:
+    dtype = slot.tensor.dtype
+    return dtype.is_floating or dtype.is_integer or dtype.is_bool or dtype.is_complex
+
+
+def ancestors(slots: Iterable[Slot]) -> set[Node]:
+    found: set[Node] = set()
+    pending = list(slots)
+    while pending:
+        node = pending.pop().node
+        if node is not None and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return found
+
+
+def _phases(nodes: list[Node], candidates: list[Candidate]) -> dict[Node, Phase]:
+    """Whatever a loss, an output or a gradient is computed from is forward, and the rest is the update."""
+    forward = ancestors(slot for kind, slot, _ in candidates if kind != "weight")
+    forward |= ancestors(slot for node in nodes if node.site.backward for slot in node.inputs)
+    phases: dict[Node, Phase] = {}
+    for node in nodes:
+        if node.site.backward:
+            phases[node] = "backward"
+        elif scopes.is_optimizer(node.site.owner) or names.name(node) == "optimizer_update":
+            phases[node] = "update"
+        elif node.site.preparing and all(_is_input(slot, phases) for slot in node.inputs):
+            phases[node] = "input"
+        else:
+            phases[node] = "forward" if node in forward else "update"
+    return phases
+
+
+def _is_input(slot: Slot, phases: dict[Node, Phase]) -> bool:
+    if slot.node is not None:
+        return phases[slot.node] == "input"
+    return slot.source is None or slot.source.role in ("data", "constant")

@@ -1,0 +1,277 @@
+"""TensorFlow 1 sessions. The graph is never changed: whynan only fetches more from it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from whynan.frameworks import Adapter
+from whynan.frameworks.tensorflow import checks, gradients, graphs, kernels, private, sites
+from whynan.frameworks.tensorflow.checks import Checks
+from whynan.frameworks.tensorflow.evaluation import Results
+from whynan.frameworks.tensorflow.judge import Judge, Step
+from whynan.frameworks.tensorflow.private import Operation, Tensor
+from whynan.frameworks.tensorflow.recording import Recording, SessionRun
+from whynan.frameworks.tensorflow.variables import Variable
+from whynan.trace import SymptomKind
+
+_MAX_PLANS = 256
+_ASSIGNS = ("Assign", "AssignVariableOp")
+
+
+@dataclass
+class _Plan:
+    """For one set of fetches and feeds."""
+
+    ops: list[Operation]  # with those that the extra fetches need
+    checks: Checks
+    variables: dict[str, Variable]
+    written: list[Variable]
+    read_written: Callable[[Any], list[Any]]
+    setters: dict[Variable, sites.Site | None]  # non-empty if it only initializes or restores; None for "the caller"
+    extra: list[Tensor]
+    names: list[str]  # of the fetches, then the extra ones
+    unrepeatable: list[str]
+    batch: list[Tensor]  # fetched ahead and fed, so that it outlives an error
+    results: Results
+    rate_tensor: Tensor | None
+    fixed_rate: float | None
+
+
+def install(adapter: Adapter, judge: Judge) -> None:
+    watched: weakref.WeakKeyDictionary[Any, _Watched] = weakref.WeakKeyDictionary()
+
+    def do_run(original: Callable[..., Any], live: Any, handle: Any, *request: Any) -> Any:
+        if handle is not None or judge.session.busy:
+            return original(live, handle, *request)
+        if live not in watched:
+            watched[live] = _Watched(weakref.proxy(live), judge)
+        return watched[live].run(functools.partial(original, live, None), *request)
+
+    def make_callable(_: Any, live: Any, fetches: Any, feed_list: Any = None, accept_options: bool = False) -> Any:
+        """The real one goes round `Session.run`."""
+        return lambda *values, **options: live.run(fetches, dict(zip(feed_list or (), values, strict=False)), **options)
+
+    gradients.wrap(adapter, private.SESSION_RUN, do_run)
+    gradients.wrap(adapter, private.SESSION_CALLABLE, make_callable)
+
+
+class _Watched:
+    def __init__(self, live: Any, judge: Judge) -> None:
+        self._live = live
+        self._judge = judge
+        self._plans: dict[tuple[int, ...], _Plan | None] = {}
+        self._variables: dict[str, Variable] = {}
+        self._readers: dict[Variable, Tensor] = {}
+
+    def run(self, original: Callable[..., Any], targets: Any, fetches: Any, feeds: Any, *options: Any) -> Any:
+        guard = self._judge.session.guard
+        plan = before = None
+        with guard("preparing a Session.run"):
+            plan = self._plan(targets, fetches, feeds)
+            before = plan and self._snapshot(plan)
+        if plan is None:
+            return original(targets, fetches, feeds, *options)
+        self._judge.start()
+        if before is None:
+            return self._run_setting(plan, original, targets, fetches, feeds, *options)
+        kept: dict[str, Any] = {}
+        symptoms = dict(plan.checks.symptoms)
+
+        def recording(output: str | None = None) -> Recording:
+            fed = {reference.deref().name: value for reference, value in feeds.items()}
+            marked: dict[str, SymptomKind] = {output: "output"} if output else symptoms
+            site = gradients.here()
+            return Recording([SessionRun(plan.ops[0].graph, plan.ops, fed, plan.variables, site, kept, marked)], before)
+
+        try:
+            fed = feeds
+            if plan.batch:
+                batch = original([], plan.batch, feeds, None, None)
+                kept.update(zip((tensor.name for tensor in plan.batch), batch, strict=True))
+                fed = feeds | dict(zip((tensor.ref() for tensor in plan.batch), batch, strict=True))
+            values = original(targets, [*fetches, *plan.extra], fed, *options)
+        except BaseException as error:
+            if isinstance(error, tf.errors.InvalidArgumentError):
+                with guard("keeping a step that raised"):
+                    before = {variable: _peek(variable) for variable in plan.variables.values()} | before
+                    self._judge.crashed(error, recording())
+            for variable in plan.written:
+                variable.value = None
+            raise
+        with guard("checking a Session.run"):
+            fetched = dict(zip(plan.names, values, strict=True))
+            kept |= {name: fetched[name] for name in plan.unrepeatable if name in fetched}
+            observed = [(kind, fetched[name]) for name, kind in symptoms.items() if name in fetched]
+            if not symptoms and (found := plan.results.symptom(values, feeds.values(), recording)):
+                symptoms[found[0]] = found[1]
+                observed.append(found[1:])
+            self._review(plan, Step(recording, observed, before), feeds)
+        return values[: len(fetches)]
+
+    def _review(self, plan: _Plan, step: Step, feeds: Any) -> None:
+        for variable, value in zip(plan.written, plan.read_written(self._live) if plan.written else (), strict=True):
+            variable.value = value
+        step.norms = {variable: kernels.norm(variable.value) for variable in plan.written if variable.floating}
+        moves_weights = any(variable.role == "weight" for variable in plan.written)
+        learns = plan.checks.differentiates or plan.checks.optimizes
+        step.trains = learns or moves_weights
+        step.updates = moves_weights and (learns or not self._judge.has_seen_gradients)
+        fed_rate = None if plan.rate_tensor is None else feeds.get(plan.rate_tensor.ref())
+        step.learning_rate = plan.fixed_rate if fed_rate is None else float(fed_rate)
+        self._judge.review(step)
+
+    def _run_setting(self, plan: _Plan, original: Callable[..., Any], *request: Any) -> Any:
+        try:
+            return original(*request)
+        finally:
+            for variable in plan.written:
+                variable.value = variable.origin = None
+                variable.set_at = plan.setters.get(variable) or gradients.here()
+
+    def _snapshot(self, plan: _Plan) -> dict[Variable, Any] | None:
+        """None for a run that is no step, such as one that initializes."""
+        if plan.setters:
+            return None
+        if any(variable.value is None for variable in plan.written):
+            try:
+                values = plan.read_written(self._live)
+            except tf.errors.OpError:
+                return None  # the program's own run will say which variable was not initialized
+            for variable, value in zip(plan.written, values, strict=True):
+                variable.value = value
+        return {variable: variable.value for variable in plan.written}
+
+    def _plan(self, targets: list[Operation], fetches: list[Tensor], feeds: Any) -> _Plan | None:
+        key = (*map(id, targets), 0, *map(id, fetches), 0, *(id(reference.deref()) for reference in feeds))
+        if key not in self._plans:
+            if len(self._plans) == _MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = None  # a plan that cannot be made is not tried again
+            self._plans[key] = self._make_plan(targets, fetches, {reference.deref().name for reference in feeds})
+        return self._plans[key]
+
+    def _make_plan(self, targets: list[Operation], fetches: list[Tensor], fed: set[str]) -> _Plan | None:
+        roots = [*targets, *(tensor.op for tensor in fetches)]
+        ops, graph = graphs.needed(roots, fed), roots[0].graph
+        if not any(op.type in graphs.VARIABLES for op in ops):
+            return None
+        found = checks.find(graph, ops)
+        ops = _with_symptoms(found, ops, fed)
+        self._judge.has_seen_gradients |= bool(found.trained)
+        variables = {op.outputs[0].name: self._variable(op, found) for op in ops if op.type in graphs.VARIABLES}
+        writers = [(op, variables[t.name]) for op in ops for t in graphs.writes(op) if t.name in variables]
+        written = list(dict.fromkeys(variable for _, variable in writers if variable in self._readers))
+        for op, variable in writers:
+            if variable.role == "buffer" and "Apply" in op.type:
+                variable.role = "state"
+        weights = {name.partition(":")[0] for name, variable in variables.items() if variable.role == "weight"}
+        wanted = [graph.get_tensor_by_name(name) for name in found.symptoms] + found.unrepeatable
+        extra = [tensor for tensor in wanted if tensor.name not in fed | {fetch.name for fetch in fetches}]
+        batch = [tensor for tensor in extra if found.may_raise and _is_batch(tensor.op, fetches)]
+        extra = [tensor for tensor in extra if not any(tensor is other for other in batch)]
+        return _Plan(
+            ops,
+            found,
+            variables,
+            written,
+            private.session_reader([self._readers[variable] for variable in written]),
+            _setters(writers, fed),
+            extra,
+            [tensor.name for tensor in [*fetches, *extra]],
+            [tensor.name for tensor in found.unrepeatable],
+            batch,
+            Results(ops, fetches, weights),
+            *_learning_rate(ops),
+        )
+
+    def _variable(self, op: Operation, found: Checks) -> Variable:
+        handle = op.outputs[0]
+        if handle.name not in self._variables:
+            reader = _reader(handle)
+            variable = self._variables[handle.name] = Variable(
+                functools.partial(self._read, reader),
+                functools.partial(self._write, handle),
+                op.get_attr("dtype").is_floating,
+                op.name,
+            )
+            if reader is not None:
+                self._readers[variable] = reader
+        variable = self._variables[handle.name]
+        trainable = {other.name for other in op.graph.get_collection_ref("trainable_variables")}
+        known = graphs.notes(op.graph).trained
+        if handle.name in (known or trainable) and (known or found.differentiates or op.get_attr("shape").dim):
+            variable.role = "weight"
+        return variable
+
+    def _read(self, reader: Tensor | None) -> Any:
+        if reader is None:
+            raise ValueError("the graph has no op that reads the variable")
+        return private.session_reader([reader])(self._live)[0]
+
+    def _write(self, handle: Tensor, value: Any) -> None:
+        """As `Variable.load` does it, by feeding the initializer."""
+        assign = min((op for op in handle.consumers() if op.type in _ASSIGNS), key=private.creation_order)
+        self._live.run(assign, {assign.inputs[1]: value})
+
+
+def _peek(variable: Variable) -> Any:
+    try:
+        return variable.current()
+    except (tf.errors.OpError, ValueError):
+        return None
+
+
+def _reader(handle: Tensor) -> Tensor | None:
+    if private.is_reference(handle):
+        return handle
+    reads = (op for op in handle.consumers() if op.type == "ReadVariableOp" and not op.control_inputs)
+    plain = (op for op in reads if not private.in_v1_control_flow(op) and graphs.is_plain(op.outputs[0]))
+    return next((op.outputs[0] for op in sorted(plain, key=private.creation_order)), None)
+
+
+def _with_symptoms(found: Checks, ops: list[Operation], fed: set[str]) -> list[Operation]:
+    """Add the ops that the losses need. Drop a loss that would need another feed, or have an effect."""
+    running = {op.name for op in ops}
+    for name in list(found.symptoms):
+        more = [op for op in graphs.needed([ops[0].graph.get_tensor_by_name(name).op], fed) if op.name not in running]
+        if any(op.type == "Placeholder" or graphs.has_effect(op) for op in graphs.with_nested(more)):
+            del found.symptoms[name]
+        else:
+            ops = graphs.needed([*ops, *more], fed)
+    return ops
+
+
+def _setters(writers: list[tuple[Operation, Variable]], fed: set[str]) -> dict[Variable, Any]:
+    """Where each variable is set, if the run computes no new value from an old one."""
+    if any(op.type not in _ASSIGNS for op, _ in writers):
+        return {}
+    setters = {}
+    for op, variable in writers:
+        feeding = graphs.needed([op.inputs[1].op], fed) if op.inputs[1].name not in fed else []
+        initializes = op.name == f"{variable.name}/Assign"
+        if not initializes and any(other.type in graphs.VARIABLES for other in feeding):
+            return {}
+        by_caller = not feeding or any(other.type.startswith("Restore") for other in feeding)
+        setters[variable] = None if by_caller else graphs.site(op)
+    return setters
+
+
+def _is_batch(op: Operation, fetches: list[Tensor]) -> bool:
+    takes = op.type.startswith(("IteratorGetNext", "QueueDequeue"))
+    return takes and all(map(graphs.is_plain, op.outputs)) and not any(fetch.op is op for fetch in fetches)
+
+
+def _learning_rate(ops: list[Operation]) -> tuple[Tensor | None, float | None]:
+    """The tensor, and its value if it is a constant."""
+    for op in ops:
+        if "Apply" in op.type and (definition := private.op_def(op.type)) is not None:
+            for argument, tensor in zip(definition.input_arg, op.inputs, strict=False):
+                if argument.name in ("lr", "alpha"):
+                    return tensor, float(tf.get_static_value(tensor)) if tensor.op.type == "Const" else None
+    return None, None

@@ -1,0 +1,100 @@
+"""Where an op was made: the user's line, the Keras layer, and the op that it differentiates."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from types import CodeType
+from typing import Any, NamedTuple
+
+from whynan import source
+from whynan.finding import Location
+from whynan.frameworks.keras import scopes
+from whynan.frameworks.tensorflow import autograph, private
+
+_GENERATED = "__autograph_generated_file"
+_PLUMBING = tuple(
+    part.replace("/", os.sep)
+    for part in ("/tensorflow/", "/keras/src/backend/", "/keras/src/ops/", "/keras/src/utils/")
+)
+
+
+class Frame(NamedTuple):
+    code: CodeType
+    offset: int
+    origin: tuple[str, int, str] | None = None  # the user's line, where `code` is AutoGraph's rewrite of it
+
+    def locate(self) -> Location:
+        span = source.locate(self.code, self.offset)
+        return span if self.origin is None else autograph.original(self.code.co_filename, span, *self.origin)
+
+
+class Site(NamedTuple):
+    """Cheap to take. The source is only read after a failure."""
+
+    user: Frame | Location | None = None  # None inside a traced function without user code: its caller's counts
+    library: Frame | None = None
+    owner: Any = None  # the Keras layer or optimizer
+    backward: bool = False
+    forward: Any = None  # a graph's op, or an `EagerOp`
+    preparing: bool = False  # run eagerly before any tape, as the work on a batch is
+
+    @property
+    def location(self) -> Location | None:
+        return self.user.locate() if isinstance(self.user, Frame) else self.user
+
+    def within(self, caller: Site) -> Site:
+        """This site, completed from that of the op or call which runs its graph."""
+        return self._replace(
+            user=self.user or caller.user,
+            owner=caller.owner if self.owner is None else self.owner,
+            backward=self.backward or caller.backward,
+            preparing=caller.preparing,
+        )
+
+
+class EagerOp(NamedTuple):
+    """What a tape remembers of an op. A tensor that the gradient does not need is None."""
+
+    type: str
+    inputs: list[int | None]
+    outputs: list[int | None]
+
+
+def capture(backward: bool = False, forward: Any = None, preparing: bool = False) -> Site:
+    frame: Any = sys._getframe(1)
+    user = library = None
+    while frame is not None and frame.f_code is not private.TRACING_CODE:
+        kind = _kind(frame.f_code.co_filename)
+        if kind == "user":
+            user = Frame(frame.f_code, frame.f_lasti)
+            break
+        if kind == "generated":
+            origin = private.source_map().get((frame.f_code.co_filename, frame.f_lineno))
+            if origin is not None and source.is_user_file(origin[0]):
+                user = Frame(frame.f_code, frame.f_lasti, origin)
+                break
+        elif kind == "library" and library is None:
+            library = Frame(frame.f_code, frame.f_lasti)
+        frame = frame.f_back
+    return Site(user, library, scopes.owner(), backward, forward, preparing)
+
+
+def recover(op: private.Operation) -> Site:
+    """What TensorFlow itself kept of an op that was built before whynan was watching."""
+    frames = (frame for frame in reversed(list(op.traceback or ())) if _kind(frame.filename) == "user")
+    location = next((source.span(frame.filename, frame.lineno, frame.name) for frame in frames), None)
+    forward = private.differentiated_op(op)
+    backward = forward is not None or any(part.startswith("gradient") for part in op.name.split("/")[:-1])
+    return Site(location, backward=backward, forward=forward)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(filename: str) -> str:
+    if _GENERATED in filename:
+        return "generated"
+    if source.is_user_file(filename):
+        return "user"
+    installed = "-packages" + os.sep in filename and not source.is_own_file(filename)
+    return "library" if installed and not any(part in filename for part in _PLUMBING) else "plumbing"

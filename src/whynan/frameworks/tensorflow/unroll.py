@@ -1,0 +1,165 @@
+"""Plays a recording on the machine: calls are inlined, branches are taken and loops are unrolled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from whynan.frameworks.tensorflow import graphs, kernels, machine, private
+from whynan.frameworks.tensorflow.dataflow import Dataflow
+from whynan.frameworks.tensorflow.machine import Machine
+from whynan.frameworks.tensorflow.nodes import Missing, Slot
+from whynan.frameworks.tensorflow.private import Graph, Operation
+from whynan.frameworks.tensorflow.recording import EagerCall, FunctionCall, Marks, Recording, SessionRun
+from whynan.frameworks.tensorflow.sites import Site
+from whynan.frameworks.tensorflow.variables import Variable
+from whynan.trace import SymptomKind
+
+
+class Unroller:
+    """Must be used in eager mode."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.machine = Machine(recording.before)
+        self.marked: list[tuple[SymptomKind, Any, str | None]] = []
+        self._recording = recording
+        for record in recording.records:
+            if isinstance(record, SessionRun):
+                self._session_run(record)
+            elif isinstance(record, FunctionCall):
+                self._function_call(record)
+            elif isinstance(record, Marks):
+                self.marked += [(record.kind, self._eager(item), name) for item, name in record.tensors]
+            else:
+                self._eager_call(record)
+
+    def _eager(self, item: Any, name: str | None = None, *, literal: bool = False) -> Any:
+        if isinstance(item, Variable):
+            return self.machine.cell(item)
+        known = self.machine.eager
+        if isinstance(item, int):
+            return known.get(item, Missing("the step began before the recording did"))
+        key = private.identity(item)
+        if key not in known or isinstance(known[key], Missing):
+            known[key] = machine.outside(item, name, literal=literal)
+        return known[key]
+
+    def _eager_call(self, call: EagerCall) -> None:
+        attrs = kernels.normal_attrs(call.type, zip(call.attrs[::2], call.attrs[1::2], strict=True))
+        inputs = [self._eager(item) for item in call.inputs]
+        outputs = self.machine.apply(call.type, attrs, inputs, len(call.outputs), call.site, kept=call.kept)
+        self.machine.eager.update(zip(call.outputs, outputs, strict=True))
+
+    def _function_call(self, call: FunctionCall) -> None:
+        passed = len(call.args) - len(call.graph.captures)
+        args = [
+            self._eager(item, placeholder.op.name if index < passed else None, literal=index >= passed)
+            for index, (item, placeholder) in enumerate(zip(call.args, call.graph.inputs, strict=False))
+        ]
+        outputs = self.call(call.graph, args, call.site, call.kept, call.symptoms)
+        self.machine.eager.update(zip(call.outputs, outputs, strict=False))
+
+    def _session_run(self, run: SessionRun) -> None:
+        values: dict[str, Any] = {name: self.machine.cell(variable) for name, variable in run.variables.items()}
+        values |= {name: machine.outside(value, name.removesuffix(":0")) for name, value in run.feeds.items()}
+        self._run(run.ops, values, run.site, run.kept)
+        self._mark(run.graph, values, run.symptoms)
+
+    def call(
+        self,
+        graph: Graph | None,
+        args: Sequence[Any],
+        caller: Site,
+        kept: Mapping[str, Any] | None = None,
+        symptoms: Mapping[str, SymptomKind] | None = None,
+    ) -> list[Any]:
+        if graph is None:
+            return []
+        values = {placeholder.name: item for placeholder, item in zip(graph.inputs, args, strict=False)}
+        self._run(graphs.needed(graph.get_operations()), values, caller, kept or {})
+        self._mark(graph, values, symptoms or {})
+        return [values[tensor.name] for tensor in graph.outputs]
+
+    def _mark(self, graph: Graph, values: dict[str, Any], symptoms: Mapping[str, SymptomKind]) -> None:
+        notes = graphs.notes(graph)
+        kinds: dict[str, SymptomKind] = {**symptoms, **dict.fromkeys(notes.losses, "loss")}
+        kinds |= dict.fromkeys(notes.gradients, "gradient")
+        self.marked += [
+            (kind, machine.content(values[name]), notes.gradients.get(name))
+            for name, kind in kinds.items()
+            if name in values
+        ]
+
+    def _run(self, ops: list[Operation], values: dict[str, Any], caller: Site, kept: Mapping[str, Any]) -> None:
+        def evaluate(op: Operation, inputs: list[Any]) -> list[Any]:
+            outputs = self._evaluate(op, inputs, graphs.site(op).within(caller), kept)
+            lost = Missing(f"the function that `{op.name}` runs is not at hand")
+            return [*outputs, *[lost] * len(op.outputs)][: len(op.outputs)]
+
+        if any(op.type in ("Switch", "RefSwitch") for op in ops):
+            Dataflow(ops, values, evaluate, self.machine).run()
+            return
+        for op in ops:
+            if not op.outputs or any(tensor.name not in values for tensor in op.outputs):
+                outputs = evaluate(op, [values[tensor.name] for tensor in op.inputs])
+                for tensor, item in zip(op.outputs, outputs, strict=True):
+                    values.setdefault(tensor.name, item)
+
+    def _evaluate(self, op: Operation, inputs: list[Any], site: Site, kept: Mapping[str, Any]) -> list[Any]:
+        if op.type == "Const":
+            slot = machine.outside(tf.make_ndarray(op.get_attr("value")), literal=True)
+            if slot.source and slot.source.role == "constant":
+                slot.source.location = site.location
+            return [slot]
+        if op.type in graphs.CALLS:
+            return self.call(graphs.function_attr(op, "f"), inputs, site)
+        if op.type in graphs.BRANCHES:
+            return self._branch(op, inputs, site)
+        if op.type in ("While", "StatelessWhile"):
+            return self._loop(op, inputs, site)
+        definition = private.op_def(op.type)
+        if definition is None:
+            return self.call(private.called_graph(op, op.type), inputs, site)
+        stored = op.node_def.attr
+        pairs = [(attr.name, op.get_attr(attr.name)) for attr in definition.attr if attr.name in stored]
+        real = [kept.get(tensor.name) for tensor in op.outputs]
+        was_kept = any(value is not None for value in real)
+        attrs = kernels.normal_attrs(op.type, pairs)
+        return self.machine.apply(op.type, attrs, inputs, len(op.outputs), site, op, real if was_kept else None)
+
+    def _branch(self, op: Operation, inputs: list[Any], site: Site) -> list[Any]:
+        choice = machine.content(inputs[0])
+        if not isinstance(choice, Slot):
+            return self._give_up(op, inputs, choice)
+        if op.type.endswith("If"):
+            graph = graphs.function_attr(op, "then_branch" if choice.tensor.numpy().all() else "else_branch")
+        else:
+            index = int(choice.tensor)
+            graph = graphs.function_attr(op, "branches", index if 0 <= index < len(op.get_attr("branches")) else -1)
+        return self.call(graph, inputs[1:], site)
+
+    def _loop(self, op: Operation, state: list[Any], site: Site) -> list[Any]:
+        condition, body = graphs.function_attr(op, "cond"), graphs.function_attr(op, "body")
+        if condition is None or body is None:
+            return []
+        outer, self.machine.iteration = self.machine.iteration, 0
+        try:
+            while True:
+                going = self.call(condition, state, site)[0]
+                if not isinstance(going, Slot):
+                    return self._give_up(op, state, going)
+                if not going.tensor.numpy().all():
+                    return state
+                state = self.call(body, state, site)[: len(state)]
+                self.machine.iteration += 1
+        finally:
+            self.machine.iteration = outer
+
+    def _give_up(self, op: Operation, inputs: list[Any], lost: Missing) -> list[Any]:
+        written = {tensor.name for tensor in private.written_inputs(op)}
+        for tensor, item in zip(op.inputs, inputs, strict=True):
+            if tensor.name in written and hasattr(item, "written"):
+                item.content, item.written = lost, True
+        return [lost] * len(op.outputs)

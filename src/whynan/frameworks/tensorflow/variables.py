@@ -1,0 +1,99 @@
+"""What whynan knows about each of the program's variables."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from whynan.finding import Finding
+from whynan.frameworks.keras import private as keras_private
+from whynan.frameworks.tensorflow import kernels, private
+from whynan.frameworks.tensorflow.private import Tensor
+from whynan.frameworks.tensorflow.sites import Site
+from whynan.trace import Role, Source
+
+
+@dataclass(eq=False)
+class Variable:
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+    floating: bool
+    name: str | None = None
+    role: Role = "buffer"
+    # As of its last write, or None if that is not known. TensorFlow copies on write, so holding it is a snapshot.
+    value: Any = None
+    set_at: Site | None = None
+    origin: Finding | None = None  # why it holds non-finite values
+
+    def current(self) -> Any:
+        if self.value is None:
+            self.value = self.read()
+        return self.value
+
+    def restore(self, value: Any) -> None:
+        self.write(value)
+        self.value = value
+
+    def source(self) -> Source:
+        return Source(self.role, self.name, self.set_at and self.set_at.location, self.origin)
+
+    def spoiled_since(self, before: Any) -> bool:
+        """Whether it holds a NaN, or an infinity that it did not have before."""
+        if not self.floating or kernels.is_finite(self.current()):
+            return False
+        now = kernels.as_array(self.current())
+        if before is None or np.shape(kernels.as_array(before)) != now.shape:
+            return True
+        with np.errstate(all="ignore"):
+            return bool((~np.isfinite(now) & (now != kernels.as_array(before))).any())
+
+
+class EagerVariables:
+    """A record for each resource handle, which goes when the handle does."""
+
+    def __init__(self) -> None:
+        self._records: dict[int, Variable | None] = {}
+        self._references: dict[int, Any] = {}
+        self.introduced: set[bytes] = set()  # the functions whose variables have their names and roles
+
+    def __getitem__(self, handle: Tensor) -> Variable | None:
+        """None for a resource that is no numeric variable."""
+        try:
+            return self._records[id(handle)]
+        except KeyError:
+            return self.add(handle, None)
+
+    def of(self, owner: Any) -> Variable | None:
+        """For a TensorFlow or Keras variable."""
+        handle = private.own_handle(owner) if hasattr(owner, "trainable") else None
+        return self.add(handle, owner.dtype) if isinstance(handle, private.EagerTensor) else None
+
+    def learning_rate(self, optimizer: Any) -> float | None:
+        """That of a Keras optimizer without a schedule."""
+        variable = self.of(keras_private.learning_rate(optimizer))
+        return None if variable is None else float(private.view(variable.current()))
+
+    def add(self, handle: Tensor, dtype: Any) -> Variable | None:
+        key = id(handle)
+        if self._records.get(key) is not None:
+            return self._records[key]
+        dtype = private.variable_dtype(handle) if dtype is None else tf.as_dtype(dtype).as_datatype_enum
+        reference = self._references[key] = weakref.ref(handle, lambda _: self._forget(key))
+        numeric = dtype is not None and (tf.as_dtype(dtype).is_numeric or tf.as_dtype(dtype).is_bool)
+        self._records[key] = None
+        if dtype is not None and numeric:
+            self._records[key] = Variable(
+                lambda: kernels.read(reference(), dtype),
+                lambda value: kernels.assign(reference(), value),
+                tf.as_dtype(dtype).is_floating,
+            )
+        return self._records[key]
+
+    def _forget(self, key: int) -> None:
+        self._records.pop(key, None)
+        self._references.pop(key, None)

@@ -1,0 +1,81 @@
+"""The calls since the last update, and the values that their writes replaced."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from whynan.frameworks.tensorflow import private
+from whynan.frameworks.tensorflow.private import Tensor
+from whynan.frameworks.tensorflow.recording import Input, Record, Recording
+from whynan.frameworks.tensorflow.variables import Variable
+
+_IDLE_RECORDS = 2_000
+_IDLE_ELEMENTS = 1 << 24
+_MAX_RECORDS = 200_000
+
+
+class Window:
+    """A tensor is held only if no record since the last `cut` made it, so the records after a cut stand alone."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.writes: list[tuple[int, Variable, Any]] = []  # the position of the record, and the value before it
+        self.position = 0  # how many records there have ever been
+        self.last_cut = 0
+        self.complete = True
+        self._known: set[int] = set()
+        self._held = 0
+
+    def inputs(self, tensors: Iterable[Tensor]) -> list[Input]:
+        inputs, known = [], self._known
+        for tensor in tensors:
+            key = private.identity(tensor)
+            if key in known:
+                inputs.append(key)
+            else:
+                known.add(key)
+                self._held += math.prod(private.shape(tensor))
+                inputs.append(tensor)
+        return inputs
+
+    def outputs(self, tensors: Iterable[Tensor]) -> list[int]:
+        keys = list(map(private.identity, tensors))
+        self._known.update(keys)
+        return keys
+
+    def add(self, record: Record) -> None:
+        self.records.append(record)
+        self.position += 1
+
+    def wrote(self, variable: Variable, before: Any) -> None:
+        """By the record that was added last."""
+        self.writes.append((self.position, variable, before))
+
+    def cut(self) -> None:
+        self._known.clear()
+        self._held = 0
+        self.last_cut = self.position
+
+    def forget_before_cut(self) -> None:
+        del self.records[: len(self.records) - (self.position - self.last_cut)]
+        self.writes = [write for write in self.writes if write[0] > self.last_cut]
+        self.complete = True
+
+    @property
+    def is_long(self) -> bool:
+        return self.position - self.last_cut > _IDLE_RECORDS or self._held > _IDLE_ELEMENTS
+
+    def give_up_if_endless(self) -> None:
+        if len(self.records) > _MAX_RECORDS:
+            self.cut()
+            self.forget_before_cut()
+            self.complete = False
+
+    def before(self, start: int = 0, end: float = math.inf) -> dict[Variable, Any]:
+        """Each variable written between two positions, with the value that it had before."""
+        return {variable: value for at, variable, value in reversed(self.writes) if start < at <= end}
+
+    def recording(self) -> Recording:
+        return Recording(list(self.records), self.before(), complete=self.complete)
