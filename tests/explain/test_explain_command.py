@@ -3,14 +3,16 @@ import gzip
 import json
 import lzma
 import random
+import re
 import sys
 
 import pytest
 from click.testing import CliRunner
-from support.programs import execute
+from support.programs import ROOT, execute
 
 from whynan import pages
 from whynan.cli import main
+from whynan.logs.shapes import SHAPES
 
 LOG = "训练开始\nstep 1 loss 2.0\nstep 2 loss 90.0\n第三步 loss nan\n"
 SAVED = {
@@ -112,3 +114,13 @@ def test_it_imports_nothing_heavy(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in outcome.stderr.splitlines()}
     assert outcome.status == 0 and "click" in imported
     assert not imported & {"numpy", "rich", "jinja2", "torch", "charset_normalizer"}
+
+
+def test_the_manuals_commands_run(whynan, tmp_path):
+    (tmp_path / "train.log").write_text(LOG, encoding="utf-8")
+    manual = (ROOT / "docs" / "explain.md").read_text(encoding="utf-8")
+    commands = re.findall(r"^whynan explain ([^#\n]*)", manual, re.MULTILINE)
+    assert [whynan(*command.split(), input=LOG).exit_code for command in commands] == [0, 0, 0, 0]
+    written = json.loads((tmp_path / "out.json").read_text())
+    assert all(re.search(rf"`(matches\[\]\.)?{key}`", manual) for key in [*written, *written["matches"][0]])
+    assert all(f"| `{kind}` |" in manual for kind in SHAPES)

@@ -1,0 +1,44 @@
+"""`whynan report`: show saved reports again."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import click
+
+from whynan.errors import InputError
+
+
+@click.command("report", short_help="Show a saved report, in the terminal or as a page.")
+@click.argument("paths", metavar="REPORT.json...", nargs=-1, required=True, type=Path)
+@click.option("--html", "html_path", type=Path, metavar="PATH", help="Write the report as a page.")
+@click.option("--json", "json_path", type=Path, metavar="PATH", help="Write the report, merged if there are several.")
+def command(paths: tuple[Path, ...], html_path: Path | None, json_path: Path | None) -> None:
+    """Show a report that `whynan run --json` saved. Several, such as one from each machine of a job, are merged."""
+    from whynan import storage
+    from whynan.launch.merge import merge
+    from whynan.render.terminal import print_report
+
+    inputs = {path.resolve(): path for path in paths}
+    reports = [storage.read_report(path) for path in inputs.values()]
+    for path in filter(None, (html_path, json_path)):
+        storage.check_writable(path)
+        if path.resolve() in inputs:
+            raise InputError(f"cannot write {path}: it is one of the reports to read")
+    if html_path and json_path and html_path.resolve() == json_path.resolve():
+        raise InputError(f"--html and --json both name {html_path}")
+
+    report = reports[0] if len(reports) == 1 else merge(reports)
+    try:
+        if json_path:
+            storage.write_json(json_path, report)
+        if html_path:
+            from whynan.render.html import render
+
+            storage.write_atomically(html_path, render(report))
+    except OSError as error:
+        raise InputError(f"cannot write the report: {error.strerror}") from None
+    if not (report.findings or report.watched or report.warnings):
+        click.echo("Nothing was watched in this run.")
+    print_report(report, sys.stdout)
