@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Direction = Literal["forward", "backward"]
 Scale = Literal["small", "wide", "deep"]
 SCALES: tuple[Scale, ...] = ("small", "wide", "deep")
+DTYPES = ("float32", "float64", "bfloat16", "float16")
 UPSTREAM = "grad"  # the operand that only a backward pass has
 
 # Each named axis at the three scales. Kernels choose their code by size: small fits in no SIMD register, and the
@@ -138,8 +139,8 @@ class Backend(ABC):
     def __init__(self, device: str | None) -> None: ...
 
     @abstractmethod
-    def versions(self) -> dict[str, str]:
-        """The libraries and the hardware that decide which kernel runs."""
+    def hardware(self) -> dict[str, str]:
+        """What decides, with the libraries' versions, which kernel runs."""
 
     @abstractmethod
     def program(self, kernel: Kernel, setting: Setting) -> Program: ...

@@ -27,6 +27,10 @@ class Died(Exception):
     """The worker crashed or hung. The message says which."""
 
 
+class Hung(Died):
+    pass
+
+
 def events(order: Order) -> Iterator[dict[str, Any]]:
     # `-m` would put the working directory first on the path, where a user's random.py or torch.py may be.
     start = "import sys; sys.path[:] = filter(None, sys.path); from whynan.probe.worker import main; main()"
@@ -58,7 +62,7 @@ def events(order: Order) -> Iterator[dict[str, Any]]:
                 yield event
             raise Died(_cause_of_death(process.wait(), errors))
         except queue.Empty:
-            raise Died(f"hung: no answer in {patience:g} s") from None
+            raise Hung(f"hung: no answer in {patience:g} s") from None
         finally:
             process.kill()
 

@@ -57,6 +57,10 @@ def show(results: Results, request: Request) -> None:
     for (framework, op), faults in _grouped(results.faults, lambda fault: (fault.framework, fault.op)).items():
         console.print(f"# {framework}: {op}", style="bold")
         console.print(faults[0].reproducer, soft_wrap=True)
+    for crash in results.crashes:
+        if crash.reproducer:
+            console.print(f"# {crash.framework}: {crash.op} {crash.what}", style="bold")
+            console.print(crash.reproducer, soft_wrap=True)
     for sweep in results.sweeps:
         _show_sweep(console, sweep, results)
     console.print(_verdict(results, request), style="bold")
@@ -97,7 +101,12 @@ def _show_sweep(console: Console, sweep: Sweep, results: Results) -> None:
 
 def _table(faults: list[Fault]) -> Table:
     headers = ("op", "dtype", "planted", "got", "where", "boundary")
-    table = Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(
+        *(Column(header, overflow="fold") for header in headers),
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
     ordered = [fault for group in _grouped(faults, lambda fault: fault.op).values() for fault in group]
     rows = _grouped(ordered, lambda fault: (fault.op, fault.planted, fault.operand, _where(fault), fault.boundary))
     for (op, planted, operand, where, boundary), group in rows.items():
@@ -119,7 +128,7 @@ def _verdict(results: Results, request: Request) -> str:
     found = f"{_count(ops, 'op')} can lose a NaN or an Inf{' even under keep_nans' if request.keep_nans else ''}."
     curable = not request.keep_nans and any(fault.framework != "jax" for fault in results.faults)
     advice = "\n`whynan probe --keep-nans` shows what is left under whynan.keep_nans()." if curable else ""
-    return f"{found}{crashes} A reproducer for each is above, and has been run.{advice}"
+    return f"{found}{crashes} Each reproducer above has been run.{advice}"
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

@@ -8,11 +8,10 @@ import itertools
 from dataclasses import dataclass, field
 
 from whynan.errors import InputError
-from whynan.frameworks.probing import Backend, Direction, Kernel, Round, Setting
+from whynan.frameworks.probing import DTYPES, Backend, Direction, Kernel, Round, Setting
 
 FRAMEWORKS = ("torch", "tensorflow", "jax")
 DEFAULT_BUDGET_S = 90.0
-_DTYPES = ("float32", "float64", "bfloat16", "float16")
 _DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 
 
@@ -57,7 +56,7 @@ def jobs(backend: Backend, request: Request) -> list[Job]:
 
 
 def _every_round(backend: Backend) -> list[Round]:
-    choices = itertools.product(backend.executions, _DIRECTIONS, backend.layouts, _DTYPES)
+    choices = itertools.product(backend.executions, _DIRECTIONS, backend.layouts, DTYPES)
     return [Round(Setting(dtype, direction, execution, layout)) for execution, direction, layout, dtype in choices]
 
 

@@ -35,6 +35,7 @@ class Crash:
     direction: str
     execution: str
     what: str
+    reproducer: str | None = None  # a whole program that crashed too, if one was found
 
 
 @dataclass

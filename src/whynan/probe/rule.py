@@ -8,7 +8,6 @@ grows without bound as the element does.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -25,7 +24,7 @@ PLANTED: tuple[Planted, ...] = ("NaN", "Inf")
 
 _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _FAR = 9.0  # beyond every operand's range, so that the element wins any max or min
-_NUDGE = 1e-3
+_NUDGE = 1e-2
 _RUNGS = (1e2, 3e3, 6e4)  # float16 ends at 65504
 
 
@@ -44,7 +43,7 @@ def find_loss(trial: Trial, planted: Planted, operands: list[str]) -> Loss | Non
     """The first place in `operands` where a planted value is lost."""
     check = _lost_nan if planted == "NaN" else _lost_inf
     with np.errstate(all="ignore"):
-        losses = (check(trial, name, index) for name in operands for index in _places(trial, name, planted))
+        losses = (check(trial, name, index) for name in operands for index in _patterns(trial, name, planted))
         return next(filter(None, losses), None)
 
 
@@ -53,20 +52,22 @@ def _is_saved(trial: Trial, name: str) -> bool:
     return trial.setting.direction == "backward" and name != UPSTREAM
 
 
-def _places(trial: Trial, name: str, planted: Planted) -> Iterator[str]:
-    """A comparison keeps or drops a NaN by which side it is on, and vector code treats the tail apart."""
+def places(trial: Trial, name: str) -> list[str]:
+    """Single elements. A comparison keeps or drops a NaN by which side it is on, and vector code has a tail."""
     shape = trial.arrays[name].shape
-    saved = _is_saved(trial, name)
-    if saved and planted == "Inf":
-        return
-    if not saved:
-        yield "..."
-    if shape:
-        first, middle, last = [0] * len(shape), [size // 2 for size in shape], [size - 1 for size in shape]
-        places = [middle] if planted == "Inf" else [first, middle, last]
-        if len(shape) > 1 and not saved and planted == "NaN":
-            places.append(last[:-1])  # a whole row
-        yield from dict.fromkeys(", ".join(map(str, place)) for place in places)
+    corners = zip(*((size // 2, 0, min(1, size - 1), size - 1) for size in shape), strict=True)
+    return list(dict.fromkeys(", ".join(map(str, corner)) for corner in corners)) or ["..."]
+
+
+def _patterns(trial: Trial, name: str, planted: Planted) -> list[str]:
+    """Everything at once, single elements, and a whole row."""
+    singles = places(trial, name)
+    if _is_saved(trial, name):
+        return singles if planted == "NaN" else []
+    if planted == "Inf":
+        return ["...", singles[0]]
+    row = singles[-1].rpartition(",")[0]
+    return ["...", *singles, *([row] if row else [])]
 
 
 def _lost_nan(trial: Trial, name: str, index: str) -> Loss | None:
@@ -78,20 +79,19 @@ def _lost_nan(trial: Trial, name: str, index: str) -> Loss | None:
         return None
     if _is_saved(trial, name):
         return _first(name, index, math.nan, outputs, suspects & _follows_smoothly(trial, name, index))
-    depends = _moved(trial, outputs) | np.isinf(outputs)
+    depends = _differ(trial, trial.baseline, outputs) | np.isinf(outputs)
     operand = trial.operands[name]
     for value in (_FAR, -_FAR) if operand.low < 0 else (operand.high, operand.low):
         if (suspects & depends).any():
             break
-        depends |= _moved(trial, trial.run(name, index, value))
+        depends |= _differ(trial, trial.baseline, trial.run(name, index, value))
     return _first(name, index, math.nan, outputs, suspects & depends)
 
 
-def _moved(trial: Trial, outputs: Array | None) -> Array:
-    if outputs is None:
-        return np.zeros(trial.baseline.shape, bool)
-    rounding = 8 * _EPSILON[trial.setting.dtype] * (np.abs(outputs) + np.abs(trial.baseline)) + 1e-6
-    return np.abs(outputs - trial.baseline) > rounding
+def _differ(trial: Trial, before: Array, after: Array | None) -> Array:
+    if after is None:
+        return np.zeros(before.shape, bool)
+    return np.abs(after - before) > 8 * _EPSILON[trial.setting.dtype] * (np.abs(after) + np.abs(before)) + 1e-6
 
 
 def _follows_smoothly(trial: Trial, name: str, index: str) -> Array:
@@ -99,12 +99,13 @@ def _follows_smoothly(trial: Trial, name: str, index: str) -> Array:
 
     ReLU's gradient only asks which side of 0 its input is on. That is a jump, and two small steps cannot both cross it.
     """
-    start = trial.original(name, index)
-    near, far = (trial.run(name, index, start + steps * _NUDGE) for steps in (1, 2))
-    if near is None or far is None:
-        return np.zeros(trial.baseline.shape, bool)
-    first, second = near - trial.baseline, far - near
-    return _moved(trial, near) & (np.abs(second - first) < np.abs(first) / 4)
+    operand, follows = trial.operands[name], np.zeros(trial.baseline.shape, bool)
+    for share in (0.31, 0.72):
+        value = operand.low + share * (operand.high - operand.low)
+        start, near, far = (trial.run(name, index, value + steps * _NUDGE) for steps in range(3))
+        if start is not None and near is not None and far is not None:
+            follows |= _differ(trial, start, near) & (np.abs(far - 2 * near + start) < np.abs(near - start) / 4)
+    return follows
 
 
 def _lost_inf(trial: Trial, name: str, index: str) -> Loss | None:

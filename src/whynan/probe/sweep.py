@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from whynan import known_faults
 from whynan.errors import InputError
 from whynan.probe import child
 from whynan.probe.plan import FRAMEWORKS, NoSuchOp, Request
@@ -59,6 +60,7 @@ class _Sweeper:
         never_ran = sorted(self.refused.keys() - self.ran - {crash.op for crash in self.order.crashes})
         self.results.crashes += self.order.crashes
         self.results.skipped += [Remark(sweep.framework, op, self.refused[op]) for op in never_ran]
+        sweep.notes += self._known_faults()
         sweep.notes += [f"Nothing could be run as {name}: {why}" for name, why in self.executions.items() if why]
         sweep.ops, sweep.seconds = len(self.ran), round(time.monotonic() - began, 1)
         self.results.sweeps.append(sweep)
@@ -74,8 +76,26 @@ class _Sweeper:
                 raise InputError(f"could not be started; it {death}") from None
             details = {key: self.job[key] for key in ("op", "dtype", "call", "direction", "execution")}
             self.order.crashes.append(Crash(self.sweep.framework, what=str(death), **details))
+            if not isinstance(death, child.Hung):  # that would double the wait
+                self.order.crashes[-1].reproducer = self._isolate()
             return False
         return True
+
+    def _isolate(self) -> str | None:
+        script = None
+        try:
+            for event in child.events(dataclasses.replace(self.order, task="isolate", start=self.job["number"])):
+                script = event.get("script")
+        except child.Died:
+            return script
+        return None
+
+    def _known_faults(self) -> list[str]:
+        """Those that were found. cuDNN is named even if not, as it chooses its algorithms by more than these shapes."""
+        versions = self.sweep.versions
+        notes = [note for fault in self.order.faults for note in known_faults.explain(versions, fault.op)]
+        notes += [note for op in self.ran for note in known_faults.explain({"cuDNN": versions.get("cuDNN", "")}, op)]
+        return list(dict.fromkeys(notes))
 
     def _take(self, event: dict[str, Any]) -> None:
         sweep, job = self.sweep, self.job
@@ -83,8 +103,7 @@ class _Sweeper:
             case "refused":
                 raise (NoSuchOp if event["no_such_op"] else InputError)(event["message"])
             case "ready":
-                sweep.device, sweep.versions, sweep.notes = event["device"], event["versions"], event["notes"]
-                self.total = event["total"]
+                sweep.device, sweep.versions, self.total = event["device"], event["versions"], event["total"]
             case "start":
                 self.job = event
                 self.progress(sweep.framework, f"{event['op']} {event['dtype']}", event["number"], self.total)
@@ -105,7 +124,7 @@ class _Sweeper:
                 sweep.not_reached = event["left"]
 
     def _confirm(self) -> None:
-        order = dataclasses.replace(self.order, confirm=True, start=0)
+        order = dataclasses.replace(self.order, task="confirm", start=0)
         printed: dict[int, float] = {}
         while order.start < len(order.faults):
             number = len(order.faults)

@@ -36,7 +36,7 @@ class Trial:
             first_line = str(error).strip().partition("\n")[0]
             raise Unsupported(f"{type(error).__name__}: {first_line[:200]}") from error
 
-    def run(self, name: str, index: str, value: Array | float) -> Array | None:
+    def run(self, name: str, index: str, value: float) -> Array | None:
         """Every output element in one flat array, with `name[index] = value`. None if the op refuses that value."""
         changed = self.arrays[name].copy()
         changed[_parse(index)] = value
@@ -45,9 +45,6 @@ class Trial:
         except Exception:
             return None
         return outputs if outputs.shape == self.baseline.shape else None
-
-    def original(self, name: str, index: str) -> Array:
-        return self.arrays[name][_parse(index)]
 
     def script(self, name: str, index: str, planted: float, position: int, remark: str) -> str:
         """A program that plants the value, and prints the output element at `position` in the flat array."""

@@ -8,13 +8,15 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
+import itertools
 import json
+import math
 import os
 import sys
 import time
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 from whynan import known_faults
 from whynan.errors import InputError
@@ -23,8 +25,8 @@ from whynan.keeping import keep_nans
 from whynan.probe import plan
 from whynan.probe.examine import Examiner
 from whynan.probe.results import Crash, Fault
-from whynan.probe.rule import PLANTED
-from whynan.probe.trial import Unsupported
+from whynan.probe.rule import PLANTED, places
+from whynan.probe.trial import Trial, Unsupported
 from whynan.storage import from_json, to_json
 
 _GRACE_S = 5.0  # for a boundary search that is under way when the time is up
@@ -38,7 +40,8 @@ class Order:
     start: int = 0
     faults: list[Fault] = field(default_factory=list)  # found so far
     crashes: list[Crash] = field(default_factory=list)  # an op is not tried again in a direction where it crashed
-    confirm: bool = False  # run the reproducers of `faults`, instead of sweeping
+    # Instead of sweeping, `confirm` runs the reproducers of `faults`, and `isolate` looks for what crashed job `start`.
+    task: Literal["sweep", "confirm", "isolate"] = "sweep"
 
 
 class _Worker:
@@ -56,10 +59,9 @@ class _Worker:
         return self.has_time(_GRACE_S)
 
     def sweep(self, backend: Backend) -> None:
-        order, versions = self.order, backend.versions()
-        jobs = plan.jobs(backend, order.request)
-        notes = known_faults.explain(versions)
-        self.send("ready", device=backend.device, versions=versions, total=len(jobs), notes=notes)
+        order, jobs = self.order, plan.jobs(backend, self.order.request)
+        versions = known_faults.loaded_versions(order.framework) | backend.hardware()
+        self.send("ready", device=backend.device, versions=versions, total=len(jobs))
         plant = PLANTED[:1] if order.request.keep_nans else PLANTED  # keep_nans leaves infinities alone
         examiner = Examiner(order.framework, backend, plant, self.proceed)
         for fault in order.faults:
@@ -82,9 +84,25 @@ class _Worker:
     def confirm(self) -> None:
         for number, fault in list(enumerate(self.order.faults))[self.order.start :]:
             self.send("start", number=number, execution=fault.execution)
-            with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()) as printed:
-                exec(fault.reproducer, {"__name__": "__main__"})
-                self.send("printed", value=float(printed.getvalue()))
+            with contextlib.suppress(ValueError):
+                self.send("printed", value=float(_run_script(fault.reproducer)))
+
+    def isolate(self, backend: Backend) -> None:
+        job = plan.jobs(backend, self.order.request)[self.order.start]
+        self.send("start", execution=job.setting.execution)
+        trial = Trial(backend, job.kernel, job.setting, job.sizes)
+        for name in job.kernel.floats:
+            for index, value in itertools.product(["...", *places(trial, name)], [math.nan, math.inf, -math.inf]):
+                script = trial.script(name, index, value, 0, "the process dies before this")
+                self.send("trying", script=script)
+                _run_script(script)
+
+
+def _run_script(script: str) -> str:
+    """What it printed before it ended, in whatever way."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(Exception):
+        exec(script, {"__name__": "__main__"})
+    return printed.getvalue()
 
 
 def main() -> None:
@@ -96,8 +114,10 @@ def main() -> None:
         module = importlib.import_module(f"whynan.frameworks.{order.framework}.probe.backend")
         backend = module.Probe(order.request.device)
         with keep_nans() if order.request.keep_nans else contextlib.nullcontext():
-            if order.confirm:
+            if order.task == "confirm":
                 worker.confirm()
+            elif order.task == "isolate":
+                worker.isolate(backend)
             else:
                 worker.sweep(backend)
     except InputError as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jaxlib
 import numpy as np
 
 from whynan.errors import InputError
@@ -15,8 +14,8 @@ from whynan.frameworks.probing import UPSTREAM, Backend, Kernel, Program, Round,
 if TYPE_CHECKING:
     from whynan.trace import Array
 
-# XLA compiles every op for every shape, in eager mode too. So the default sweep gives each round one scale.
-_EAGER = ("dot_product_attention", "softmax", "standardize", "logsumexp", "norm", "max_pool", "conv", "relu", "max")
+# XLA compiles every op for every shape, in eager mode too. So most rounds take one scale, and some only these ops.
+_COMPOSITE = ("conv", "matmul", "dot_product_attention", "max_pool", "softmax", "standardize", "norm", "max", "min")
 
 
 class Probe(Backend):
@@ -24,11 +23,10 @@ class Probe(Backend):
     executions = compiling = ("eager", "jit")
     rounds = (
         Round(Setting(execution="jit")),
-        Round(Setting(), ("wide",), only=_EAGER),
+        Round(Setting(), ("wide",), only=_COMPOSITE),
         Round(Setting(direction="backward", execution="jit"), ("deep",)),
         Round(Setting("bfloat16", execution="jit"), ("wide",)),
-        Round(Setting("float16", execution="jit"), ("deep",)),
-        Round(Setting("float64", execution="jit"), ("wide",)),
+        *(Round(Setting(dtype, execution="jit"), ("wide",), only=_COMPOSITE) for dtype in ("float16", "float64")),
     )
 
     def __init__(self, device: str | None) -> None:
@@ -42,11 +40,10 @@ class Probe(Backend):
         is_default = self._device == jax.devices()[0]
         self._placement = [] if is_default else [f"jax.devices({platform!r})[{int(number or 0)}]"]
 
-    def versions(self) -> dict[str, str]:
-        versions = {"jax": jax.__version__, "jaxlib": jaxlib.__version__}
+    def hardware(self) -> dict[str, str]:
         if self._device.platform == "cpu":
-            return versions | {"CPU": processor()}
-        return versions | {"device": self._device.device_kind, "runtime": self._device.client.platform_version}
+            return {"CPU": processor()}
+        return {"device": self._device.device_kind, "runtime": self._device.client.platform_version}
 
     def program(self, kernel: Kernel, setting: Setting) -> Program:
         setup, body = self._start(kernel, setting.dtype)

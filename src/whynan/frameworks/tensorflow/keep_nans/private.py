@@ -26,8 +26,9 @@ def around_ops(hooks: Mapping[str, Around]) -> Iterator[None]:
     for path, around in hooks.items():
         family, _, name = path.partition(".")
         generated = getattr(importlib.import_module(f"tensorflow.python.ops.gen_{family}_ops"), name)
-        for function in (generated, _raw_op(name)):
-            wrappers[id(function)] = _wrapper(function, inspect.signature(generated), around, active)
+        raw = _raw_op(name)  # a copy that takes keywords only
+        wrappers[id(generated)] = _wrapper(generated, list(inspect.signature(generated).parameters), around, active)
+        wrappers[id(raw)] = _wrapper(raw, [], around, active)
     # Many are exported as they are, under several names: tf.maximum, tf.math.maximum, tf.compat.v1.maximum.
     namespaces = [
         vars(module) for name, module in list(sys.modules.items()) if module and name.startswith("tensorflow")
@@ -51,9 +52,7 @@ def _raw_op(name: str) -> Any:
     return next(getattr(tf.raw_ops, raw) for raw in dir(tf.raw_ops) if raw.lower() == plain)
 
 
-def _wrapper(function: Any, signature: inspect.Signature, around: Around, active: list[bool]) -> Any:
-    names = list(signature.parameters)
-
+def _wrapper(function: Any, names: list[str], around: Around, active: list[bool]) -> Any:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not active or len(args) > len(names):

@@ -8,9 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from whynan.errors import InputError
-from whynan.frameworks.probing import UPSTREAM, Backend, Kernel, Program, Round, Setting, processor
+from whynan.frameworks.probing import DTYPES, UPSTREAM, Backend, Kernel, Program, Round, Setting, processor
 from whynan.frameworks.tensorflow.probe.catalogue import KERNELS
-from whynan.frameworks.tensorflow.probe.versions import library_versions
 
 if TYPE_CHECKING:
     from whynan.trace import Array
@@ -27,7 +26,7 @@ class Probe(Backend):
     executions = ("eager", *_WRAPPERS)
     compiling = tuple(_WRAPPERS)
     rounds = (
-        *(Round(Setting(dtype)) for dtype in ("float32", "float64", "bfloat16", "float16")),
+        *(Round(Setting(dtype)) for dtype in DTYPES),
         Round(Setting(direction="backward"), ("small", "deep")),
         Round(Setting(execution="tf.function"), only=_FUSED),
         Round(Setting(execution="XLA"), ("wide",)),
@@ -42,12 +41,11 @@ class Probe(Backend):
         self._only_device = len(present) == 1
         tf.config.set_soft_device_placement(False)  # or a CPU kernel would answer for a GPU that has none
 
-    def versions(self) -> dict[str, str]:
+    def hardware(self) -> dict[str, str]:
         if not self.device.startswith("GPU"):
-            return library_versions(cuda=False) | {"CPU": processor()}
+            return {"CPU": processor()}
         gpu = tf.config.list_physical_devices("GPU")[int(self.device.partition(":")[2])]
-        name = tf.config.experimental.get_device_details(gpu).get("device_name", "unknown")
-        return library_versions(cuda=True) | {"GPU": name}
+        return {"GPU": tf.config.experimental.get_device_details(gpu).get("device_name", "unknown")}
 
     def program(self, kernel: Kernel, setting: Setting) -> Program:
         setup = ["import tensorflow as tf"]

@@ -1,7 +1,7 @@
 """For each ATen op that can lose a NaN: which of its output elements depend on one.
 
-A rule takes the op's arguments by their names in its schema, and gives a mask for each of its first outputs. It
-computes with 0 and 1 only, so it cannot meet the fault itself.
+A rule takes the op's arguments by their names in its schema, and its `result`. It gives a mask for each of the first
+outputs. It computes with 0 and 1 only, so it cannot meet the fault itself.
 """
 
 from __future__ import annotations
@@ -25,7 +25,12 @@ def _convolution(a: Arguments) -> list[Tensor]:
 
     image, weight = a.input.isnan().float(), a.weight.isnan().float()
     mask = reached(image, torch.ones_like(weight), None if a.bias is None else a.bias.isnan().float())
-    return [mask | reached(torch.ones_like(image), weight, None) if weight.any() else mask]
+    if weight.any():
+        by_weight = reached(torch.ones_like(image), weight, None)
+        # Some kernels multiply the padding's zeros by the weight too, and a faulty one leaves an infinity there.
+        channels = by_weight.flatten(2).any(2).view(*by_weight.shape[:2], *[1] * (by_weight.dim() - 2))
+        mask |= by_weight | (channels & a.result.isinf())
+    return [mask]
 
 
 def _attention(a: Arguments) -> list[Tensor]:

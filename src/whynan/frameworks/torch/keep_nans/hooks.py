@@ -26,7 +26,7 @@ def _restore(rule: Rule, result: Any, arguments: dict[str, Any]) -> None:
     # A sum is the fastest way to look for NaN. A false alarm from inf - inf only costs an empty mask.
     if not math.isnan(sum(tensor.sum() for tensor in floats)):
         return
-    masks = rule(SimpleNamespace(**arguments))
+    masks = rule(SimpleNamespace(**arguments, result=result))
     for output, mask in zip(result if isinstance(result, tuple) else [result], masks, strict=False):
         if output is not None and output.numel():
             output.masked_fill_(mask.to(output.device) & ~output.isnan(), math.nan)

@@ -7,31 +7,28 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from whynan.errors import InputError
-from whynan.frameworks.probing import UPSTREAM, Backend, Kernel, Program, Round, Setting, processor
+from whynan.frameworks.probing import DTYPES, UPSTREAM, Backend, Kernel, Program, Round, Setting, processor
 from whynan.frameworks.torch.probe.catalogue import KERNELS
-from whynan.frameworks.torch.probe.versions import library_versions
 
 if TYPE_CHECKING:
     from whynan.trace import Array
 
 # Inductor takes seconds for each kernel. These are ops for which it writes comparisons of its own.
 _COMPILED = ("relu", "amax", "softmax", "max_pool2d")
-_RANDOM = ("dropout", "gumbel", "normal(", "rrelu", "fractional", "bernoulli")
+_RANDOM = ("dropout", "gumbel_softmax", "normal", "fractional_max_pool2d", "bernoulli")
+_UNUSUAL_LAYOUTS = ("channels_last", "strided")
 
 
 class Probe(Backend):
     kernels = KERNELS
     executions = ("eager", "torch.compile")
     compiling = ("torch.compile",)
-    layouts = ("contiguous", "channels_last", "strided")
+    layouts = ("contiguous", *_UNUSUAL_LAYOUTS)
     rounds = (
-        *(Round(Setting(dtype)) for dtype in ("float32", "float64", "bfloat16", "float16")),
-        Round(Setting(direction="backward")),
-        Round(Setting(layout="channels_last"), ("small", "deep")),
-        Round(Setting(layout="strided"), ("wide",)),
-        Round(Setting("bfloat16", layout="channels_last"), ("deep",)),
-        Round(Setting(direction="backward", layout="channels_last"), ("deep",)),
-        *(Round(Setting(dtype, "backward"), ("deep",)) for dtype in ("bfloat16", "float16", "float64")),
+        *(Round(Setting(dtype)) for dtype in DTYPES),
+        *(Round(Setting(dtype, "backward")) for dtype in DTYPES),
+        *(Round(Setting(dtype, layout=layout)) for layout in _UNUSUAL_LAYOUTS for dtype in ("float32", "bfloat16")),
+        *(Round(Setting(direction="backward", layout=layout)) for layout in _UNUSUAL_LAYOUTS),
         Round(Setting(execution="torch.compile"), ("deep",), only=_COMPILED),
     )
 
@@ -44,12 +41,10 @@ class Probe(Backend):
             reason = str(error).partition("\n")[0][:200]
             raise InputError(f"cannot use the device {device!r}: {reason}") from None
 
-    def versions(self) -> dict[str, str]:
-        device = torch.device(self.device)
-        if device.type == "cuda":
-            return library_versions(cuda=True) | {"GPU": torch.cuda.get_device_name(device)}
-        dispatch = torch.backends.cpu.get_cpu_capability()
-        return library_versions(cuda=False) | {"CPU": f"{processor()} ({dispatch} kernels)"}
+    def hardware(self) -> dict[str, str]:
+        if self.device.startswith("cuda"):
+            return {"GPU": torch.cuda.get_device_name(self.device)}
+        return {"CPU": processor(), "CPU kernels": torch.backends.cpu.get_cpu_capability()}
 
     def program(self, kernel: Kernel, setting: Setting) -> Program:
         setup = ["import torch", *(["import torch.nn.functional as F"] if "F." in kernel.call else [])]
@@ -58,7 +53,7 @@ class Probe(Backend):
             setup += ["", f"op = torch.compile(lambda {names}: {call})"]
             call = f"op({names})"
         body = [line for name in kernel.operands for line in self._tensor(kernel, name, setting)]
-        if any(word in kernel.call for word in _RANDOM):
+        if kernel.op in _RANDOM:
             body.append("torch.default_generator.manual_seed(0)" if self.device == "cpu" else "torch.manual_seed(0)")
         if setting.direction == "forward":
             return Program(setup, [*body, f"y = {call}"])
