@@ -21,6 +21,12 @@ FORMATS = {
     "tensor": ("", "{0} Loss: tensor({1}, device='cuda:0', grad_fn=<NllLossBackward0>)"),
     "tf tensor": ("", "Training loss (for one batch) at step {0}: tf.Tensor({1}, shape=(), dtype=float32)"),
     "cost": ("", "Cost after iteration {0}: {1}"),
+    "minibatch": ("", "Minibatch loss at step {0}: {1}"),
+    "camel case": ("", "epoch {0} trainLoss {1} bestValLoss inf"),
+    "keys in a box": ("", "| time/      |     |\n|    train/loss      | {1}  |"),
+    "error": ("", "epoch {0} error {1}"),
+    "train and valid": ("", "epoch {0} train {1} valid 0.5 train_auc nan"),
+    "step only": ("", "step {0}: {1}"),
     "chinese": ("", "第{0}轮 训练损失\uff1a{1}"),
     "tqdm": ("", "\r 10%|█    | {0}/99 [00:01<00:09, 9.1it/s]\r 11%|█    | {0}/99 [00:01<00:09, loss={1}, v_num=0]"),
     "keras": ("", "\x1b[1m{0}/9\x1b[0m \x1b[32m━━━━\x1b[0m 1s 2ms/step - accuracy: 0.1 - loss: {1} - val_loss: 0.5"),
@@ -117,11 +123,18 @@ def test_every_spelling_of_a_number(read, text, value):
         "assert not torch.isnan(loss), 'loss must be a number'",
         "FileNotFoundError: /home/nan/data.csv",
         "relative error: nan",
+        "No NaN or Inf detected in the data",
+        "0 NaN values found; NaN detected: False",
+        "Ferdinan found the cause",
         "RuntimeError: ret == 0 INTERNAL ASSERT FAILED at c10/cuda/CUDACachingAllocator.cpp:830, please report a bug",
     ],
 )
 def test_harmless_words_are_no_match(read, line):
     assert read(line).matches == []
+
+
+def test_a_second_value_far_from_the_first_step_does_not_blame_the_first_update(read):
+    assert read("step 0 loss 2.3\nstep 500 loss nan").matches[0].kind == "loss-sudden"
 
 
 def test_a_history_printed_as_a_list(read):
@@ -132,6 +145,10 @@ def test_a_history_printed_as_a_list(read):
 def test_only_the_validation_loss_breaks(read):
     (match,) = read("loss: 0.9 - val_loss: nan\nloss: 0.8 - val_loss: nan\n").matches
     assert (match.kind, match.line, match.loss.name) == ("evaluation-loss", 1, "val_loss")
+
+
+def test_a_value_loss_is_no_validation_loss(read):
+    assert read("loss 1 value_loss 1\nloss 1 value_loss 1\nvalue_loss nan").matches[0].kind == "loss-sudden"
 
 
 def test_the_terms_that_stayed_finite_are_named(read):

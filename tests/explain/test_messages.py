@@ -157,3 +157,24 @@ def test_a_warning_counts_only_if_the_loss_did_not_outlive_it(read):
     warning, loss = read(healthy + "fit.py:9: RuntimeWarning: invalid value encountered in sqrt\nloss nan\n").matches
     assert (warning.kind, place(warning)) == ("numpy-invalid", ("fit.py", 9, None))
     assert warning.causes[0] == loss.causes[0] == "out-of-domain"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "Loss is nan, stopping training",
+        "Epoch 0 NaN loss detected, skipping the batch",
+        "WARNING: non-finite loss, ending training",
+        "grad_norm was NaN!",
+        "FloatingPointError: Predicted boxes contain Inf/NaN.",
+        '  File "a.py", line 1, in f\n    raise ValueError("Loss is NaN")\nValueError: Loss is NaN',
+    ],
+)
+def test_a_programs_own_words_are_one_match(read, log):
+    (match,) = read(log.encode()).matches
+    assert (match.kind, match.line) == ("own-check", log.count("\n") + 1)
+
+
+def test_a_loss_that_is_printed_as_a_sentence_is_still_a_curve(read):
+    (match,) = read("the loss is 2.0\nthe loss is 800.0\nthe loss is nan\n").matches
+    assert match.kind == "loss-grew"

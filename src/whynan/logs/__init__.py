@@ -41,7 +41,12 @@ def explain(file: IO[bytes], name: str) -> Explanation:
 
     if main and not from_loss:
         explanation.loss = shapes.as_loss(main)
-    _combine(explanation, from_loss)
+        if explanation.loss.values[-3:] == [0, 0, 0] and not explanation.matches:
+            explanation.notes.append(
+                "The loss ends at exactly 0. If this is Transformers' Trainer, that can be a NaN in disguise: set "
+                "logging_nan_inf_filter=False to see."
+            )
+    _combine(explanation, _said_once(explanation, from_loss))
     command = _command(stacks, sightings)
     for match in explanation.matches:
         match.command = command
@@ -93,6 +98,22 @@ def _match(sighting: Sighting, stack: Stack) -> Match:
             shapes.promote(match, *causes.split())
             break
     return match
+
+
+def _said_once(explanation: Explanation, from_loss: Match | None) -> Match | None:
+    """A line such as "loss is NaN" is both a message and a reading. Keep whichever tells more."""
+    if from_loss is None or from_loss.loss is None:
+        return from_loss
+    if from_loss.loss.values:
+        explanation.matches = [
+            match
+            for match in explanation.matches
+            if match.kind != "own-check" or match.line != from_loss.line or match.location
+        ]
+        return from_loss
+    quoted = from_loss.text.startswith(("raise ", "assert "))
+    repeated = [match for match in explanation.matches if match.line - quoted == from_loss.line]
+    return None if any(match.count < 3 for match in repeated) else from_loss
 
 
 def _combine(explanation: Explanation, from_loss: Match | None) -> None:

@@ -13,7 +13,16 @@ from operator import attrgetter
 
 from whynan.history import History, StepStats
 from whynan.logs.block import Block
-from whynan.logs.readings import GRADIENT, GRADIENT_WORDS, LOSS, OTHER_WORDS, Reading, bare_readings, named_readings
+from whynan.logs.readings import (
+    GRADIENT,
+    GRADIENT_WORDS,
+    LOSS,
+    OTHER_WORDS,
+    VAGUE_WORDS,
+    Reading,
+    bare_readings,
+    named_readings,
+)
 from whynan.logs.tables import Table, find_table
 
 _MAX_CURVES = 200
@@ -66,7 +75,7 @@ class CurveReader:
         self.curves: dict[str, Curve] = {}
         self._table: Table | None = None
         self._bare = False
-        self._words: tuple[bytes, ...] = (LOSS, *OTHER_WORDS)
+        self._words: tuple[bytes, ...] = (LOSS, *OTHER_WORDS, *VAGUE_WORDS)
         self._bytes_read = 0
         self._held: Block | None = None  # whether it matters depends on the next block
 

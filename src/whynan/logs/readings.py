@@ -19,6 +19,8 @@ OTHER_WORDS = tuple(
     word.encode()
     for word in "cost nll mse elbo entropy xent objective verlust perte pérdida perda 损失 損失 손실".split()  # noqa: SIM905
 )
+# These count only as whole words, after a step's number.
+VAGUE_WORDS = (b"error", b"err", b"rmse", b"mae", b"train", b"valid", b"val")
 
 
 class Reading(NamedTuple):
@@ -34,22 +36,31 @@ NUMBER = _MINUS + rb"(?:" + _NON_FINITE + rb"|" + _FINITE + rb")"
 _SPACE = rb"(?:[ \t]|\xc2\xa0)"
 _WRAPPERS = rb"(?:(?:[a-z.]{0,12}(?:tensor|array|variable|float\d\d)\(|[\[\"'\\]) {0,3}){0,5}"
 _AFTER_NAME = (
-    rb"(?: ?\([^()\n]{1,30}\))?[\\\"'\])]{0,2}"  # "loss (train)", and a closing quote
+    rb"(?: ?\([^()\n]{1,30}\)|\[[a-z]{1,12}\])?[\\\"'\])]{0,2}"  # "loss (train)", and a closing quote
     rb"(?: (?:value|avg|mean)|, ?\"value\"|(?: (?:at|after|for|in|on|of|@))? (?:step|epoch|iter[a-z]*|batch) #?[\d/]+)?"
-    rb"(?:" + _SPACE + rb"{0,20}(?:[:=]|-+>|=>|\xef\xbc\x9a)| (?:is|was|became):?|(?<=[\"']),|,(?! )|" + _SPACE + rb")"
+    rb"(?:" + _SPACE + rb"{0,40}(?:[:=|]|-+>|=>|\xef\xbc\x9a)| (?:is|was|became):?|(?<=[\"']),|,(?! )|" + _SPACE + rb")"
 ) + (_SPACE + rb"{0,20}(" + _WRAPPERS + rb")(" + NUMBER + rb"|null\b)(?![\d.]* ?[*+] ?[a-z(])")
 _NEXT_IN_LIST = re.compile(rb", ?(" + NUMBER.replace(rb"|\d+,\d+(?![.,]?\d)", b"") + rb")(?=[,\]])")
 _BEFORE_NAME = re.compile(
-    rb"(?:\b(train|val|test|eval|dev|best|min|max|lowest|prev)[a-z]*\b[a-z :\]]{1,16}?)?([\w/.]*)$"
+    rb"(?:\b(train|val|test|eval|dev|best|min|max|lowest|prev)(?:ing|id|idation|uation|imum|ious)?\b[a-z :\]]{1,16}?)?"
+    rb"([\w/.]*)$"
 )
 _NO_LOSS = re.compile(
     r"(?<![a-z])(best|min|max|lowest|prev|previous|scale|scaler|scaling|weights?|coeff?|threshold|limit|clip|delta"
     r"|time|count|num|type|fn|packet|stop|gloss[a-z]*|lossless|lossy|blossom|colossal[a-z]*)(?![a-z])"
+    r"|(?<![a-z])(best|min|max|lowest|prev)(train|val|valid|test|eval)?loss|loss(scale|weight)"
 )
-_EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|testing|eval|evaluation|dev)(?![a-z])|^(val|test|eval)")
+_EVALUATION = re.compile(
+    r"(?<![a-z])(val|valid|validation|test|testing|eval|evaluation|dev)(?![a-z])|^(val(?!ue)|test|eval)"
+)
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _BARE = re.compile(
-    rb"^ *(?:\d+[ ,\t:]+)?" + _WRAPPERS + rb"(" + NUMBER + rb")\]*(?:(?:, [^\n]{0,100})?\))? *$", re.MULTILINE
+    rb"^ *(?:(?:step |epoch |iter[a-z]* )?\d+[ ,\t:]+)?"
+    + _WRAPPERS
+    + rb"("
+    + NUMBER
+    + rb")\]*(?:(?:, [^\n]{0,100})?\))? *$",
+    re.MULTILINE,
 )
 
 
@@ -116,5 +127,7 @@ def _name(before: bytes, rest: bytes, word: bytes) -> str | None:
     qualifier, prefix = match.groups()
     name = decode(b" ".join(filter(None, [qualifier, prefix.lstrip(b"0./") + rest])))
     if not is_loss(name) or (word in OTHER_WORDS and word.isascii() and re.search(rb"[a-z]{2}$", prefix)):
+        return None
+    if word in VAGUE_WORDS and (prefix or rest != word or not re.search(rb"(step|epoch|iter\w*)\W{1,3}0", before)):
         return None
     return GRADIENT if word in GRADIENT_WORDS else name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -110,7 +111,7 @@ def judge(curves: dict[str, Curve]) -> Match | None:
     curve, found = broken[0]
     loss = as_loss(curve)
     trained = any(not is_evaluation(other.name) for other in losses)
-    match = _match(_kind(curve, loss.values, trained), found, loss)
+    match = _match(_kind(curve, found, loss.values, trained), found, loss)
     _weigh(match, found, loss.values)
     if gradient and gradient.streak and loss.lines and gradient.streak.line <= loss.lines[-1] and match.kind != GROWTH:
         match.notes.append(f"The gradient norm broke first, on line {gradient.streak.line}: suspect the backward pass.")
@@ -146,14 +147,24 @@ def grew(values: list[float]) -> bool:
     return rising >= 4 and peak >= 1.5 * max(earlier)
 
 
-def _kind(curve: Curve, values: list[float], trained: bool) -> str:
+def _kind(curve: Curve, found: Break, values: list[float], trained: bool) -> str:
     if grew(values):
         return GROWTH
     if trained and is_evaluation(curve.name):
         return "evaluation-loss"
     if curve.streak is None:
         return "loss-recovered"
-    return {0: "loss-from-start", 1: "loss-after-first"}.get(len(values), "loss-sudden")
+    if not values:
+        return "loss-from-start"
+    return "loss-after-first" if len(values) == 1 and _step(found) <= 2 else "loss-sudden"
+
+
+def _step(found: Break) -> int:
+    """The step that the line names, or 0."""
+    match = re.search(
+        r"(?:step|iter(?:ation)?|batch)\W{1,4}(\d{1,12})\b(?!\.\d)", found.text.lower().replace("/step", "")
+    )
+    return int(match[1]) if match else 0
 
 
 def _weigh(match: Match, found: Break, values: list[float]) -> None:
@@ -165,7 +176,11 @@ def _weigh(match: Match, found: Break, values: list[float]) -> None:
     elif match.kind != GROWTH and found.value is not None and math.isinf(found.value):
         match.notes.append("It is an infinity, not a NaN, which narrows the causes.")
         promote(match, "log-of-zero", "overflow", "divide-by-zero", "inf-arithmetic")
-    if match.kind == "loss-after-first" and abs(values[0]) > 1e4:
+    if match.kind == "loss-from-start" and _step(found) > 2:
+        match.notes.append(
+            f"That is step {_step(found)}, so the steps before it are unknown. Log every step to see them."
+        )
+    if len(values) == 1 and abs(values[0]) > 1e4:
         match.notes.append("The first loss is already large, as it is when features or targets were never scaled.")
         promote(match, "divergence")
 

@@ -42,6 +42,8 @@ class MessageReader:
                 if all(map(block.has, words))
                 for match in re.finditer(pattern, block.lowered)
             ]
+            if message.unless:
+                offsets = [at for at in offsets if not re.search(message.unless.encode(), _around(block, at))]
             if offsets:
                 self._record(message, block, sorted(offsets))
         self._previous = block
@@ -61,6 +63,11 @@ class MessageReader:
         before = (self._previous.tail(_CONTEXT_BYTES).text + block.text[:start])[-_CONTEXT_BYTES:]
         after = block.text[start : start + _CONTEXT_BYTES]
         return Sighting(message, block.line_at(offset), block.quote(offset), before, after, in_source)
+
+
+def _around(block: Block, offset: int) -> bytes:
+    before, after = block.lowered[max(offset - 40, 0) : offset], block.lowered[offset : offset + 240]
+    return before.rpartition(b"\n")[2] + after.partition(b"\n")[0]
 
 
 def _in_source(block: Block, offset: int) -> bool:

@@ -52,7 +52,7 @@ class Stack(NamedTuple):
 def read_stack(before: bytes, after: bytes, *, raised: bool) -> Stack:
     """`after` starts with the message's line. Only a message that was `raised` can have a traceback."""
     earlier, later = _lines(before), _lines(after) or [""]
-    if match := _ON_THE_LINE.search(later[0]):
+    if match := _ON_THE_LINE.search(" ".join(later[: 2 if "isnan" in later[0] else 1])):
         frame = Frame(0, Location(match["file"], int(match["line"])), "")
         if frame.is_users:
             return Stack(frame.location, None)

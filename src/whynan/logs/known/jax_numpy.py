@@ -7,6 +7,7 @@ _WARNING_PLACE = (
     "The line named is a real birth, but perhaps a harmless one. NumPy warns once for each line, and says "
     "nothing when a NaN is only passed on."
 )
+_NAN = r"nan(?<![\w/]nan)s?(?:(?: or |/)infs?)?(?: (?:values?|loss|gradients?))?"
 
 MESSAGES = (
     Message(
@@ -152,11 +153,20 @@ MESSAGES = (
             ("assert assertionerror isnan", r"isnan(?:[^\n]{0,200}\n){1,6}?[^\n]{0,80}assertionerror"),
             ("assert assertionerror isfinite", r"isfinite(?:[^\n]{0,200}\n){1,6}?[^\n]{0,80}assertionerror"),
             ("assert assertionerror isinf", r"isinf(?:[^\n]{0,200}\n){1,6}?[^\n]{0,80}assertionerror"),
-            ("nan error:", r"error:(?<=[a-z]error:)[^\n]{0,200}(?<![\w/\\.'-])nans?(?![\w/\\'-]|\.\w|[:=]\s?0\b)"),
+            (
+                "nan error:",
+                r"error:(?<=[a-z]error:)[^\n]{0,200}(?<![\w/\\.'-])(?:inf/)?nans?(?:/inf)?(?![\w/\\'-]|\.\w|[:=]\s?0\b)",
+            ),
             ("nan exception:", r"exception:[^\n]{0,200}(?<![\w/\\.'-])nans?(?![\w/\\'-]|\.\w)"),
             ("finite error:", r"error:(?<=[a-z]error:)[^\n]{0,200}(?:no[nt].?finite|loss[^\n]{0,20}infinite)"),
+            ("nan detected", rf"{_NAN} detected"),
+            ("nan encountered", rf"{_NAN} encountered"),
+            ("nan found", rf"{_NAN} found"),
+            ("nan loss", r"loss (?:is|was|became) nan\b"),
+            ("nan grad", r"grad\w*(?: norm)? (?:is|are|was|became) nan\b"),
+            ("finite non-finite", r"non-finite (?:loss|grad)"),
         ),
-        "A check in the program, or in a library that it uses, found a value that is not finite.",
+        "A check in the program, or in a library that it uses, reported a value that is not finite.",
         "The check marks where someone chose to look. Any advice in its text was written before the fault, as a guess.",
         {
             "bad-input": "",
@@ -173,6 +183,8 @@ MESSAGES = (
         loss = 0 * -math.inf
         assert not math.isnan(loss)
         """,
+        unless=r"\b(no|if|when|without|checking( for)?|(?<!step )(?<!epoch )(?<!batch )0) (\w+[ /]){0,3}(nan|non-fin)"
+        r"|(nan|detected|found|encountered)\W{0,2}[:=?] ?(false|0|none)\b",
         generality=2,
     ),
 )

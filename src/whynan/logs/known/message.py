@@ -27,6 +27,7 @@ class Message:
     futile: tuple[str, ...]
     example: str  # a program that prints or raises the message
     hints: tuple[tuple[str, str], ...] = ()  # a pattern in the message's line, and the causes that it moves up
+    unless: str = ""  # a pattern in the line that makes it no match
     mild: bool = False  # healthy runs print it too
     generality: int = 0  # it gives way to a less general message in the same error
     imitated: bool = False  # the example imitates a library that the tests do not install
