@@ -10,7 +10,6 @@ from types import FrameType
 
 import numpy as np
 
-from whynan.frameworks.numpy import syntax
 from whynan.frameworks.numpy.evaluate import Context, Evaluator
 from whynan.frameworks.numpy.graph import Node
 from whynan.frameworks.numpy.ledger import Ledger
@@ -21,7 +20,7 @@ from whynan.session import Session
 from whynan.trace import Role
 
 LOSS = re.compile(r"loss|cost|(?<![a-z])(mse|nll)(?![a-z])|entropy", re.IGNORECASE)
-_RATE = re.compile(r"(?<![a-z])(lr|rate|alpha|eta|step_?size|velocity)(?![a-z])", re.IGNORECASE)
+_RATE = re.compile(r"(?<![a-z])(lr|rate|learningrate|alpha|eta|step_?size|velocity)(?![a-z])", re.IGNORECASE)
 _REPETITION = re.compile(r"seed|fold|trial|run|restart|attempt|rep", re.IGNORECASE)
 _MAX_WEIGHTS = 256
 _UNBOUNDED = range(2**62)
@@ -92,7 +91,7 @@ class Clock:
             return
         if node.op not in (None, "index", "move", "random"):
             self.roles.setdefault(name, "buffer")
-        if node.op in ("add", "sub") and isinstance(before := node.inputs[0], Node) and _is_update(statement):
+        if node.op in ("add", "sub") and isinstance(before := node.inputs[0], Node) and _is_update(node):
             before.is_weight = node.is_weight = True
             for part in followed.context.nodes:
                 part.is_update |= part.site is not None and part.site.is_in(statement)
@@ -147,19 +146,19 @@ def is_loss(name: str, node: Node) -> bool:
     return node.size == 1 and node.op is not None and bool(LOSS.search(name)) and "best" not in name
 
 
-def _is_update(statement: Statement) -> bool:
-    """`w -= ...`, `w = w - ...`, or the same with `+` and something that reads like a learning rate."""
-    node = statement.node
-    if isinstance(node, ast.AugAssign):
-        operator, change = node.op, node.value
-    elif isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
-        operator, change = node.value.op, node.value.right
-        if syntax.text(node.value.left) != syntax.text(node.targets[0]) or not _RATE.search(text(change)):
-            return False
-    else:
+def _is_update(value: Node) -> bool:
+    """`w -= a * b`, or any of `w += ...`, `w + ...` and `w - ...` with a name that reads like a learning rate."""
+    node = value.site and value.site.node
+    if isinstance(node, ast.BinOp):
+        is_variable = isinstance(node.left, ast.Name | ast.Attribute | ast.Subscript)
+        is_literal_rate = (
+            isinstance(node.op, ast.Sub) and value.size > 1 and re.match(r"(0\.\d+|1e-\d+) \*", text(node.right))
+        )
+        return is_variable and bool(is_literal_rate or _RATE.search(text(node.right)))
+    if not isinstance(node, ast.AugAssign):
         return False
-    looks_like_a_step = _RATE.search(text(change)) or any(isinstance(part, ast.Mult) for part in ast.walk(change))
-    return bool(looks_like_a_step if isinstance(operator, ast.Sub) else _RATE.search(text(change)))
+    is_scaled = isinstance(node.op, ast.Sub) and any(isinstance(part, ast.Mult) for part in ast.walk(node.value))
+    return is_scaled or bool(_RATE.search(text(node.value)))
 
 
 def _norm(weight: Node) -> float:

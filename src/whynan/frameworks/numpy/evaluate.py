@@ -78,7 +78,7 @@ class Evaluator:
         children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         return Opaque.of(*[self.lifted(self.evaluate(child), child) for child in children])
 
-    def call_user(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any], at: ast.Call) -> Any:
+    def call_user(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any], at: ast.expr) -> Any:
         return Opaque.of(arguments, keywords)
 
     def lift(self, thing: Any, at: ast.expr | ast.stmt, container: Any = None) -> Any:
@@ -245,7 +245,11 @@ class Evaluator:
         if type(owner) in (list, dict, str, np.random.Generator, np.random.RandomState):
             return Method(owner, node.attr)
         store = self.stores.get((id(owner), node.attr))
-        return self.lift(store.value if store else attribute(owner, node.attr), node)
+        found = store.value if store else attribute(owner, node.attr)
+        if type(found) is property:
+            is_users = type(found.fget) is FunctionType and is_user_file(found.fget.__code__.co_filename)
+            return self.call_user(found.fget, [owner], {}, node) if is_users else Opaque()  # type: ignore[arg-type]
+        return self.lift(found, node)
 
     def _on_subscript(self, node: ast.Subscript) -> Any:
         owner, index = self.evaluate(node.value), self.evaluate(node.slice)
@@ -296,7 +300,11 @@ class Evaluator:
         if type(function) is Method:
             return self._call_method(function, arguments, keywords, node)
         if op := operations.function_name(function):
-            return self.apply(op, function, node, *arguments, **keywords)
+            result = self.apply(op, function, node, *arguments, **keywords)
+            is_parsed = function is float and not all(isinstance(argument, ast.Constant) for argument in node.args)
+            if is_parsed and type(result) is float and math.isinf(result) and type(arguments[0]) is str:
+                return Node(result, self.site(node), name=text(node))  # it came in with the data, and is no literal
+            return result
         if function is str and [type(argument) for argument in arguments] == [int]:
             return str(arguments[0])
         if function is len and arguments and type(arguments[0]) in (Node, list, tuple, dict, range):
@@ -359,6 +367,8 @@ def attribute(owner: Any, name: str) -> Any:
             pass
     if type(found) is FunctionType:
         return found if is_class else MethodType(found, owner)
+    if type(found) is property and not is_class:
+        return found
     if type(found) is staticmethod:
         return found.__func__
     return Opaque() if found is _MISSING or hasattr(type(found), "__get__") else found

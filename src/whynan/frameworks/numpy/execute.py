@@ -24,7 +24,7 @@ class _Leave(Exception):
 class Executor(Evaluator):
     depth = 0
 
-    def call_user(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any], at: ast.Call) -> Any:
+    def call_user(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any], at: ast.expr) -> Any:
         code = function.__code__
         definition = syntax.definition(code)
         unknown = Opaque.of(*[self.lifted(part, at) for part in (*arguments, *keywords.values())])

@@ -34,8 +34,8 @@ _MAX_BYTES = 256 * 2**20
 class Observer(Protocol):
     def stored(self, followed: Followed, name: str, node: Node) -> None: ...
 
-    def wants_more(self) -> bool:
-        """Whether to go on when a stretch has used up its statements."""
+    def extension(self) -> int:
+        """How many more statements to follow, now that a stretch has used up its own."""
 
     def between_statements(self, frame: FrameType) -> None:
         """Runs outside `guard`, so it may stop the program."""
@@ -236,7 +236,9 @@ class Follower:
             self._seen.add(statement)
             self._statements = max(self._statements, 0) + (_PASSES if self._in_loop(statement) else 1)
         self._statements -= 1
-        if self._ledger.bytes > _MAX_BYTES or (self._statements < 0 and not self._observer.wants_more()):
+        if self._statements < 0:
+            self._statements += self._observer.extension()
+        if self._statements < 0 or self._ledger.bytes > _MAX_BYTES:
             self._pause()
         elif statement is not None and _may_read(frame.f_code):
             activation.current = Followed(self._context(activation, statement), frame, statement)
@@ -246,6 +248,8 @@ class Follower:
         followed, code = activation.current, activation.frame.f_code
         if followed and followed.statement.gives_back:
             for node in followed.settle(followed.result, value, f"{code.co_name}(...)"):
+                if not node.finite:
+                    self._ledger.escape(followed.statement, node)
                 self._observer.stored(followed, code.co_name, node)
         else:
             self._confirm(activation)
@@ -301,10 +305,10 @@ def _loops_on_one_line(statement: Statement) -> bool:
     return isinstance(statement.node, syntax.LOOPS) and statement.node.body[0].lineno == statement.node.lineno
 
 
-def _call_in_progress(frame: FrameType, inner: FrameType | None) -> Callable[[CodeType, ast.Call], bool]:
+def _call_in_progress(frame: FrameType, inner: FrameType | None) -> Callable[[CodeType, ast.expr], bool]:
     span = syntax.running_span(frame)
 
-    def is_it(code: CodeType, call: ast.Call) -> bool:
+    def is_it(code: CodeType, call: ast.expr) -> bool:
         return inner is not None and inner.f_code is code and span in (None, (call.end_lineno, call.end_col_offset))
 
     return is_it

@@ -61,6 +61,8 @@ class Node:
     is_weight: bool = False
     is_update: bool = False  # of a weight: the new value, or an op of the statement that computes it
     examined: bool = False
+    slice_of: Node | None = field(default=None, repr=False)
+    first_use: Site | None = None
 
     def __post_init__(self) -> None:
         self.serial = next(_SERIALS)
@@ -72,20 +74,33 @@ class Node:
         self.roots: tuple[Node, ...] = ()
         if not self.finite:
             self.roots = tuple(dict.fromkeys(root for operand in tainted for root in operand.roots))[:8] or (self,)
-        # The assignments whose NaN this value holds; those whose NaN it has computed with; those whose NaN decided it.
+        # The assignments whose NaN this value holds; those whose NaN it has computed with; those whose NaN,
+        # left by an earlier step, decided it.
         self.holds = self.mixed = self.steered = _NO_STATEMENTS
         for operand in operands:
             self.steered |= operand.steered
             if self.nans and operand.nans:
                 self.holds |= operand.holds
                 self.mixed |= operand.mixed
-            elif self.op in CHOOSING:
+            elif self.op in CHOOSING and any(self._is_later_than(root) for root in operand.roots):
                 self.steered |= operand.holds
         if self.op in MIXING or (self.op and self.compute is None and self.op != "move"):
             self.mixed |= self.holds
         if self.op in EXAMINING:
             for operand in tainted:
                 operand.examine()
+        self._track_slices(operands)
+
+    def _is_later_than(self, other: Node) -> bool:
+        return self.step is not None and other.step is not None and self.step > other.step
+
+    def _track_slices(self, operands: list[Node]) -> None:
+        """Learn which op computes with the batches of data that has gaps, in case the bad one goes by unfollowed."""
+        if self.op in ("index", "move", "cast") and operands:
+            self.slice_of = operands[0].slice_of or next((root for root in operands[0].roots if not root.op), None)
+        elif self.op not in EXAMINING and self.in_loop:
+            for data in (operand.slice_of for operand in operands if operand.slice_of and operand.finite):
+                data.first_use = data.first_use or self.site
 
     @property
     def operands(self) -> list[Node]:

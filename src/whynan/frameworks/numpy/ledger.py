@@ -12,7 +12,7 @@ import numpy as np
 
 from whynan.frameworks.numpy.graph import Node, Site, is_finite, is_numeric, matches, snapshot
 
-_MAX_ESCAPES = 48
+_MAX_ESCAPES = 96
 _MAX_ESCAPE_BYTES = 512 * 2**20
 
 
@@ -35,6 +35,12 @@ class Ledger:
     def escapes(self) -> list[Node]:
         """The non-finite values that were stored in variables, latest first."""
         return [node for node, _ in reversed(self._escapes.values())]
+
+    @property
+    def suspects(self) -> list[Node]:
+        """The escapes that the program has shown no sign of expecting."""
+        plausible = (node for node in self.escapes if not node.deliberate and not node.is_placeholder)
+        return [node for node in plausible if not any(root.examined for root in node.roots)]
 
     def known(self, thing: Any) -> Node | None:
         """The node last seen in this very object, whether or not it still holds that."""
@@ -76,6 +82,7 @@ class Ledger:
 
     def escape(self, key: Any, node: Node, container: Any = None) -> None:
         """Note a non-finite value that outlives its statement."""
+        self._escapes.setdefault((key, "first"), (node, -1))
         self._escapes[key] = node, -1
         self._escapes.move_to_end(key)
         if type(container) in (list, dict):

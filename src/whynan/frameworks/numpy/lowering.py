@@ -98,7 +98,9 @@ def lower(fault: Fault, escapes: list[Node], roles: dict[str, Role]) -> NumpyTra
     for node in order:
         value = values[node] = Value(node.shape, np.asarray(node.value).dtype.name)
         if node not in computed:
-            value.source = Source(_role(node, roles), node.name)
+            role = _role(node, roles)
+            set_at = node.site.location() if role == "weight" and node.site and not node.finite else None
+            value.source = Source(role, node.name, set_at)
             continue
         assert node.op is not None and node.site is not None
         inputs = [values[operand] if isinstance(operand, Node) else operand for operand in node.inputs]
@@ -160,17 +162,19 @@ def _link_lost(symptom: Node, escapes: list[Node]) -> list[str]:
             if not node.finite and not any(root.origin == "lost" or root.is_placeholder for root in births(node))
         ]
         ranked = (
-            *(node for node in candidates if node.name == lost.name and node.shape == lost.shape and node.op),
+            *(
+                node
+                for node in sorted(candidates, key=_AGE)
+                if node.name == lost.name and node.shape == lost.shape and node.op
+            ),
             *(node for node in candidates if not node.deliberate and not any(root.examined for root in node.roots)),
         )
         is_gappy = 0 < lost.nans < lost.size and not lost.is_weight
         if ranked and (not is_gappy or ranked[0].name == lost.name):
             parent = ranked[0]
             lost.op, lost.inputs, lost.site = "move", [parent], lost.site or parent.site
-            notes.append(
-                f"whynan did not follow every statement, and infers that `{lost.name}` is not finite "
-                f"because `{parent.name}` was not."
-            )
+            link = "was never put right" if parent.name == lost.name else f"got its value from `{parent.name}`"
+            notes.append(f"whynan did not follow every statement, and infers that `{lost.name}` {link}.")
         elif not lost.nans and lost.size > 1 and not lost.is_weight:
             lost.origin = "constant"
         elif not is_gappy:

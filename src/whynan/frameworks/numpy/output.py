@@ -10,7 +10,7 @@ from types import FrameType
 
 from whynan.frameworks import Adapter
 
-_NON_FINITE = re.compile(r"(?<![A-Za-z_])(nan|inf|NaN|NAN|INF|Infinity)(?![A-Za-z_])")
+NON_FINITE = re.compile(r"(?<![A-Za-z_])(nan|inf|NaN|NAN|INF|Infinity)(?![A-Za-z_])")
 _DIGIT = re.compile(r"\d")
 _MAX_LINE = 2000
 
@@ -29,7 +29,7 @@ def listen(adapter: Adapter, heard: Callable[[str, FrameType | None], None]) -> 
         line = line[-_MAX_LINE:] + piece[-_MAX_LINE:]
         if piece.endswith("\n"):
             whole, line = line, ""
-            if _NON_FINITE.search(whole):
+            if NON_FINITE.search(whole):
                 heard(whole, sys._getframe(1))
             elif _DIGIT.search(whole):
                 heard(whole, None)

@@ -27,6 +27,7 @@ POLICIES: tuple[Policy, ...] = ("stop", "continue")
 
 _AFTER_A_BIRTH = 200  # statements to follow; a quarter of that when the same place repeats itself
 _PATIENCE = 12_000  # further statements in the whole run, while a NaN is about that nothing has checked for
+_EXTENSION = 25
 _BORN_NAN_COST = 6  # a NaN from arithmetic does its harm soon, but a gap in the data may wait for its batch
 
 
@@ -72,13 +73,12 @@ class Program(Adapter):
         self._computes |= node.op is not None
         self.trains |= node.is_weight
 
-    def wants_more(self) -> bool:
-        roots = [root for node in self._ledger.escapes if node.nans for root in node.roots]
-        unchecked = [root for root in roots if not root.examined and not root.is_placeholder]
+    def extension(self) -> int:
+        unchecked = [root for node in self._ledger.suspects if node.nans for root in node.roots]
         if not unchecked or self._patience <= 0:
-            return False
-        self._patience -= 1 if any(root.op is None for root in unchecked) else _BORN_NAN_COST
-        return True
+            return 0
+        self._patience -= _EXTENSION * (1 if any(root.op is None for root in unchecked) else _BORN_NAN_COST)
+        return _EXTENSION
 
     def between_statements(self, frame: FrameType) -> None:
         if not self._is_ours(frame):
@@ -99,6 +99,8 @@ class Program(Adapter):
             return
         self.remove()
         fault = self._symptoms.at_end() if error is None else self._symptoms.fault or self._crashed_on(error)
+        if fault and not fault.node.nans and not self._ledger.suspects and fault.node.roots[0].origin == "lost":
+            fault = None  # an infinity that no arithmetic made
         if self._computes or fault:
             self._session.watching("numpy")
         if fault is None:
@@ -137,9 +139,19 @@ class Program(Adapter):
             self._join(user, _AFTER_A_BIRTH // 4)
         if count or self._follower.is_open:
             found = ((followed.statement, _non_finite(followed)) for followed in self._follower.running[:2])
-            self._shown[place] = next((pair for pair in found if pair[1]), (None, []))
+            self._shown[place] = next((pair for pair in found if pair[1]), None) or self._unseen_number(line)
             self._follower.leave()
         self._symptoms.printed(line, *self._shown[place])
+
+    def _unseen_number(self, line: str) -> tuple[Statement | None, list[Node]]:
+        """The number came from where we cannot look, such as a string or a library's object."""
+        words = output.NON_FINITE.findall(line)
+        for followed in self._follower.running[:1] if len(words) == 1 and line.count("\n") == 1 else ():
+            statement = followed.statement
+            if words[0] not in syntax.text(statement.node) and any(node.op for node in self._ledger.suspects):
+                site = followed.site(statement.node)
+                return statement, [Node(float(words[0]), site, name=line.strip()[:40], origin="lost")]
+        return None, []
 
     def _crashed_on(self, error: BaseException) -> Fault | None:
         lines = dict(traceback.walk_tb(error.__traceback__))

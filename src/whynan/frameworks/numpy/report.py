@@ -11,7 +11,6 @@ from whynan.frameworks.numpy.lowering import NumpyTrace, lower
 from whynan.frameworks.numpy.preprocessing import describe_columns
 from whynan.frameworks.numpy.symptoms import Fault
 from whynan.session import Session
-from whynan.vocabulary import MOVES
 
 
 def diagnose(session: Session, fault: Fault, ledger: Ledger, clock: Clock) -> Finding:
@@ -21,7 +20,7 @@ def diagnose(session: Session, fault: Fault, ledger: Ledger, clock: Clock) -> Fi
     finding = diagnosis.finding
     finding.symptom = fault.description
     with session.guard("adding detail to a finding"):
-        _add_data_origin(diagnosis, fault)
+        _add_data_origin(diagnosis)
         _add_meaning_of_step(finding, diagnosis, clock)
         if finding.location and (finding.location.file, finding.location.line) != (location.file, location.line):
             finding.related.append(Related("it shows", location))
@@ -33,27 +32,16 @@ def _born_in(diagnosis: Diagnosis) -> Node | None:
     return trace.nodes.get(diagnosis.born) if isinstance(trace, NumpyTrace) and diagnosis.born else None
 
 
-def _add_data_origin(diagnosis: Diagnosis, fault: Fault) -> None:
+def _add_data_origin(diagnosis: Diagnosis) -> None:
     finding, data = diagnosis.finding, _born_in(diagnosis)
     if data is None or finding.cause != "bad-input":
         return
-    if diagnosis.trace and diagnosis.trace.notes and (use := _first_use(data, fault.node)) and use.site:
-        finding.location, finding.op, finding.label = use.site.location(), use.op, None
+    if diagnosis.trace and diagnosis.trace.notes and data.first_use:  # the bad batch itself was not followed
+        finding.location, finding.op, finding.label, finding.step = data.first_use.location(), None, None, None
     if data.site and data.origin == "data":
         finding.related.append(Related("the data gets the value", data.site.location()))
     if data.columns:
         finding.notes.append(f"in `{data.name}` it is in {describe_columns(bad_columns(data.value), data.columns)}.")
-
-
-def _first_use(data: Node, symptom: Node) -> Node | None:
-    """Where the bad batch itself went by unfollowed: the op that computes with the other batches."""
-    carriers = {data}
-    for node in reversed(list(symptom.ancestors())):
-        if node.compute and any(part in carriers or part.name == data.name for part in node.operands):
-            if node.op not in MOVES | {"index", "cast"}:
-                return node
-            carriers.add(node)
-    return None
 
 
 def _add_meaning_of_step(finding: Finding, diagnosis: Diagnosis, clock: Clock) -> None:

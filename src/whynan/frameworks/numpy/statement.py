@@ -34,12 +34,12 @@ class Followed(Executor):
         super().__init__(context, frame.f_code, frame.f_locals, frame.f_globals, frame.f_builtins)
         self.statement = statement
         self.result: Any = Opaque()
-        self.awaited: tuple[CodeType, ast.Call] | None = None
+        self.awaited: tuple[CodeType, ast.expr] | None = None
         self.arguments: dict[str, Any] = {}  # of the awaited call
         self.birth: str | None = None  # the ufunc that NumPy last complained of
         self.returned: list[Any] = []  # from the calls that we did not foresee
         # When we join half-way, the calls before the one that is running are over, and are evaluated instead.
-        self.has_begun: Callable[[CodeType, ast.Call], bool] | None = None
+        self.has_begun: Callable[[CodeType, ast.expr], bool] | None = None
         self._values: dict[ast.AST, Any] = {}
         self._writes: list[_Write] = []
 
@@ -54,7 +54,7 @@ class Followed(Executor):
             if type(node) is type(expression) and text(node) == text(expression):
                 self._values[node] = value
 
-    def call_user(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any], at: ast.Call) -> Any:
+    def call_user(self, function: FunctionType, arguments: list[Any], keywords: dict[str, Any], at: ast.expr) -> Any:
         code = function.__code__
         followable = syntax.has_statements(code) and not code.co_flags & syntax.GENERATOR
         if not followable or (self.has_begun and not self.has_begun(code, at)):
@@ -184,8 +184,11 @@ class Followed(Executor):
         given = Opaque.of(predicted, self.returned)
         tainted = [part for part in given.parts if not part.finite and (part.nans or not node.nans or not self.birth)]
         if node.finite:
-            for part in tainted if node.size > 1 and not isinstance(statement, ast.For) else ():
-                part.examine()  # it was filtered or filled in
+            if isinstance(statement, ast.For):
+                node.slice_of = next((part.slice_of or part.roots[0] for part in tainted), None)
+            elif node.size > 1:
+                for part in tainted:
+                    part.examine()  # it was filtered or filled in
             return node
         if columns is not None and _bad_names(node) - {name for part in tainted for name in _bad_names(part)}:
             tainted = [part for part in tainted if part.columns is None]

@@ -87,13 +87,12 @@ def _feeds_itself(statement: Statement, first: Node, node: Node) -> bool:
         return True
     whole = node.nans == node.size
     if statement in node.mixed:
-        return whole or node.nans * first.size > first.nans * node.size
-    return statement in node.holds and node.is_update and whole and _through_its_step(statement, node)
-
-
-def _through_its_step(statement: Statement, node: Node) -> bool:
-    """In an update of single numbers, whether the step itself was computed from the NaN weight."""
-    return any(isinstance(step, Node) and statement in step.holds for step in node.inputs[1:])
+        return whole or node.is_weight or node.nans * first.size > first.nans * node.size
+    if not (whole and node.is_weight):
+        return False
+    # An update of single numbers mixes nothing, but another statement computes its step from the NaN weight.
+    on_the_way = node.ancestors(lambda operand: statement in operand.holds)
+    return any(other.op and not other.is_update for other in on_the_way)
 
 
 def _is_result(node: Node, line: str, statement: Statement) -> bool:

@@ -1,0 +1,231 @@
+"""A watched program sees the same settings, warnings and values as an unwatched one."""
+
+import contextlib
+import importlib
+import io
+import sys
+
+import numpy as np
+import pytest
+
+import whynan
+from support.programs import execute, whynan_run, write_script
+from whynan.errors import InputError
+from whynan.frameworks.numpy import private
+
+FAULTY = """
+    import numpy as np
+    x, w = np.array([[1.0, 0.0], [2.0, 0.0]]), np.ones(2)
+    for step in range(300):
+        scale = x.std(axis=0) + (step < 200)
+        error = (x / scale) @ w - 1
+        w -= 0.01 * x.T @ error
+    print("final", w.sum())
+"""
+
+HEALTHY = {
+    "settings": """
+        print(np.geterr(), np.geterrcall(), np.getbufsize())
+        old = np.seterr(divide="ignore", under="warn")
+        print(old, np.geterr())
+        with np.errstate(all="raise"):
+            print(np.geterr())
+            with np.errstate(invalid="ignore"):
+                print(np.geterr(), np.geterrcall())
+        np.log(np.zeros(2)); np.exp(np.array([-1000.0, 1000.0]))
+        np.seterr(**old)
+        np.log(np.zeros(2))
+        print(np.geterr())
+    """,
+    "wrong setting": """
+        try:
+            np.seterr(divide="shout")
+        except ValueError as error:
+            print(error, np.geterr())
+    """,
+    "own callback": """
+        np.seterrcall(lambda kind, flag: print(kind, flag))
+        np.log(np.zeros(1))
+        with np.errstate(divide="call"):
+            np.log(np.zeros(1)); np.sqrt(-np.ones(1))
+        print(np.geterrcall().__name__, np.geterr())
+    """,
+    "raises": """
+        import warnings
+        for setting in ("raise", "warn"):
+            with np.errstate(all=setting), warnings.catch_warnings():
+                warnings.simplefilter("error")
+                try:
+                    y = np.float64(1) / 0
+                except (FloatingPointError, RuntimeWarning) as error:
+                    print(repr(error))
+    """,
+    "once a place": """
+        for i in range(600):
+            a = np.exp(np.full(2, 1000.0))
+            b = np.nan_to_num(np.mean(np.zeros(0)))
+    """,
+    "side effects happen once": """
+        calls = []
+        class Model:
+            @property
+            def scale(self):
+                calls.append("property")
+                return 2.0
+            def __getattr__(self, name):
+                calls.append(name)
+                return 1.0
+            def __array__(self, dtype=None, copy=None):
+                calls.append("array")
+                return np.ones(2)
+        def noted(x):
+            calls.append("call")
+            x += 1
+            return x
+        rng, model, rows, out = np.random.default_rng(0), Model(), iter(range(999)), np.zeros(2)
+        np.random.seed(0)
+        for i in range(300):
+            x = np.zeros(2)
+            y = noted(x) * model.scale + model.other + np.sum(model) + next(rows) + rng.normal() + np.random.rand()
+            z = 1 / (1 + np.exp(noted(y) * 1e3)) + sum(noted(np.ones(1))[0] for _ in range(2))
+            np.add(out, y, out); np.multiply(out, 0.5, out=out); rng.shuffle(out)
+            out.sort()
+        print(len(calls), x, y, z, out, rng.normal(), np.random.rand())
+    """,
+    "objects die on time": """
+        import weakref
+        def work():
+            a = np.ones(3)
+            b = a * 2
+            a.resize(5)
+            return b
+        def make():
+            a = np.ones(3) * 2
+            return weakref.ref(a)
+        print(work(), make()())
+        c = np.ones(3) * 2
+        d = c + 1
+        c.resize(6)
+        gone = weakref.ref(d)
+        del d
+        print(c, gone())
+    """,
+    "threads": """
+        import threading
+        def work():
+            print(np.geterr(), np.isinf(np.log(np.zeros(1))))
+        thread = threading.Thread(target=work)
+        thread.start(); thread.join()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_runs_exactly_as_unwatched(run, name):
+    code = "\n        import numpy as np" + HEALTHY[name]
+    plain = run(code, on_nan=None)
+    assert plain.error is None
+    assert plain.stdout or plain.warnings
+    assert run(code) == plain
+
+
+def test_leaving_the_block_removes_every_hook_and_keeps_the_programs_settings(untraced):
+    config = importlib.import_module("numpy._core._ufunc_config")
+    before = dict(vars(config))
+    with np.errstate(), contextlib.redirect_stdout(io.StringIO()) as stream:
+        with whynan.watch():
+            assert config._make_extobj is not before["_make_extobj"]
+            np.seterr(over="ignore")
+        assert (np.geterr()["over"], np.geterr()["divide"], np.geterrcall()) == ("ignore", "warn", None)
+    assert vars(config) == before
+    assert sys.gettrace() is None
+    assert "write" not in vars(stream)
+
+
+def test_numpy_still_has_the_private_functions_that_we_stand_in_for():
+    assert private.AVAILABLE
+
+
+def test_the_trace_function_is_gone_once_the_loop_is_known(run):
+    ran = run("""
+        import sys
+        import numpy as np
+        w = np.ones(3)
+        for step in range(20_000):
+            w -= 0.001 * w
+            traced = sys.gettrace() is not None
+        print(traced)
+    """)
+    assert ran.stdout == "False\n"
+
+
+def test_another_trace_function_sees_every_line_and_the_fault_is_still_found(run):
+    def lines_seen(on_nan):
+        lines = []
+
+        def tracer(frame, event, argument):
+            if frame.f_code.co_filename.endswith("train.py"):
+                lines.append((event, frame.f_lineno))
+                return tracer
+            return None
+
+        sys.settrace(tracer)
+        ran = run(FAULTY, on_nan)
+        assert sys.gettrace() is tracer
+        sys.settrace(None)
+        return lines, ran
+
+    lines, ran = lines_seen("stop")
+    assert lines == lines_seen(None)[0]
+    assert (ran.finding.cause, ran.finding.location.line, ran.finding.step) == ("divide-by-zero", 6, 200)
+
+
+def test_stop_ends_the_loop_at_once_and_continue_lets_it_finish(run):
+    stopped, continued = run(FAULTY), run(FAULTY, "continue")
+    assert isinstance(stopped.error, whynan.NonFiniteError)
+    assert stopped.stdout == ""
+    assert (continued.error, continued.stdout, continued.finding.step) == (None, "final nan\n", 200)
+
+
+def test_a_policy_that_needs_a_framework_is_refused(run):
+    error = run(FAULTY, "skip").error
+    assert isinstance(error, InputError)
+    assert "not available for numpy" in str(error)
+
+
+def test_an_error_that_has_nothing_to_do_with_the_gaps_is_no_finding(run):
+    ran = run("""
+        import numpy as np
+        x = np.array([1.0, np.nan])
+        x @ np.ones(3)
+    """)
+    assert isinstance(ran.error, ValueError)
+    assert ran.findings == []
+
+
+def test_numpys_own_exception_is_diagnosed_and_passes_through(run):
+    ran = run("""
+        import numpy as np
+        np.seterr(all="raise")
+        counts = np.array([3.0, 0.0])
+        logs = np.log(counts / counts.sum())
+    """)
+    assert type(ran.error) is FloatingPointError
+    assert (ran.finding.cause, ran.finding.location.line) == ("log-of-zero", 5)
+
+
+@pytest.mark.slow
+def test_pdb_steps_through_a_watched_program(tmp_path):
+    code = FAULTY.replace("    for step", "    breakpoint()\n    for step")
+    outcome = whynan_run([write_script(tmp_path, code)], tmp_path, stdin="next\nnext\np scale\ncontinue\n")
+    assert "array([1.5, 1. ])" in outcome.stdout
+    assert (outcome.status, outcome.finding["cause"], outcome.finding["step"]) == (3, "divide-by-zero", 200)
+
+
+@pytest.mark.slow
+def test_output_and_warnings_are_the_same_to_the_byte(tmp_path):
+    script = write_script(tmp_path, "\n        import numpy as np" + HEALTHY["once a place"] + HEALTHY["settings"])
+    plain, watched = execute([sys.executable, script], tmp_path), whynan_run([script], tmp_path)
+    assert plain.stderr.count("RuntimeWarning") == 6
+    assert (watched.status, watched.stdout, watched.stderr) == (0, plain.stdout, plain.stderr)
+    assert watched.report["watched"] == ["numpy"]
