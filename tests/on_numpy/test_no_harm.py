@@ -7,9 +7,9 @@ import sys
 
 import numpy as np
 import pytest
+from support.programs import execute, whynan_run, write_script
 
 import whynan
-from support.programs import execute, whynan_run, write_script
 from whynan.errors import InputError
 from whynan.frameworks.numpy import private
 
@@ -74,6 +74,8 @@ HEALTHY = {
                 return 2.0
             def __getattr__(self, name):
                 calls.append(name)
+                if name != "other":
+                    raise AttributeError(name)
                 return 1.0
             def __array__(self, dtype=None, copy=None):
                 calls.append("array")
@@ -92,20 +94,25 @@ HEALTHY = {
             out.sort()
         print(len(calls), x, y, z, out, rng.normal(), np.random.rand())
     """,
-    "objects die on time": """
-        import weakref
+    "resizes in place": """
         def work():
             a = np.ones(3)
             b = a * 2
             a.resize(5)
             return b
+        c = work()
+        d = c + 1
+        c.resize(6)
+        print(c)
+    """,
+    "objects die on time": """
+        import weakref
         def make():
             a = np.ones(3) * 2
             return weakref.ref(a)
-        print(work(), make()())
+        print(make()())
         c = np.ones(3) * 2
         d = c + 1
-        c.resize(6)
         gone = weakref.ref(d)
         del d
         print(c, gone())
@@ -164,7 +171,7 @@ def test_another_trace_function_sees_every_line_and_the_fault_is_still_found(run
         lines = []
 
         def tracer(frame, event, argument):
-            if frame.f_code.co_filename.endswith("train.py"):
+            if frame.f_code.co_filename.endswith("/train.py"):
                 lines.append((event, frame.f_lineno))
                 return tracer
             return None

@@ -271,7 +271,7 @@ class Evaluator:
     def _on_joinedstr(self, node: ast.JoinedStr) -> Any:
         """A key such as f"W{layer}" is worked out. Any other text only shows its values."""
         fields = [part for part in node.values if isinstance(part, ast.FormattedValue)]
-        pieces = [self.evaluate(part.value if part in fields else part) for part in node.values]  # type: ignore[attr-defined]
+        pieces = [self.evaluate(part.value if part in fields else part) for part in node.values]
         if all(type(piece) in (int, str) for piece in pieces) and not any(part.format_spec for part in fields):
             return "".join(map(str, pieces))
         return Opaque.of(*[self.lifted(piece, node) for piece in pieces])
@@ -296,7 +296,9 @@ class Evaluator:
     def _call(self, function: Any, arguments: list[Any], keywords: dict[str, Any], node: ast.Call) -> Any:
         if type(getattr(np.random, "rand", None)) is type(function):  # np.random.normal and its kin
             owner = getattr(function, "__self__", None)
-            function = Method(owner, function.__name__) if type(owner) is np.random.RandomState else function
+            function = (
+                Method(owner, getattr(function, "__name__", "")) if type(owner) is np.random.RandomState else function
+            )
         if type(function) is Method:
             return self._call_method(function, arguments, keywords, node)
         if op := operations.function_name(function):

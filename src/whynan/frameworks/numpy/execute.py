@@ -37,7 +37,7 @@ class Executor(Evaluator):
         except (TypeError, ValueError):
             return unknown
         bound.apply_defaults()
-        callee = Executor(self.context, code, closure, function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+        callee = Executor(self.context, code, closure, function.__globals__, function.__builtins__)
         callee.overlay.update(bound.arguments)
         callee.stores, callee.depth = self.stores, self.depth + 1
         if isinstance(definition, ast.Lambda):

@@ -28,6 +28,7 @@ from whynan.source import is_user_file
 _PASSES = 12  # each statement that is new to us pays for about this many passes of its loop
 _SKIMMED_EVENTS = 30_000  # at the start, where a loop that only makes the data should not end the stretch
 _LIBRARY_CALLS = 3000  # in a row, after which we sit out the library's work; enough for one that calls `main`
+_STARTS_A_DEBUGGER = ("set_trace", "settrace", "breakpoint")
 _MAX_BYTES = 256 * 2**20
 
 
@@ -116,7 +117,7 @@ class Follower:
             activation = _Activation(frame)
             self._stack.append(activation)
             statement = syntax.statement_at(frame.f_code, line)
-            if statement is None or not _may_read(frame.f_code):
+            if statement is None:
                 continue
             if caller:
                 link_arguments(frame, caller)
@@ -165,7 +166,7 @@ class Follower:
             return None
         caller = self._stack[-1].current if self._stack else None
         self._stack.append(_Activation(frame))
-        if caller and not self._skimming and _may_read(code):
+        if caller and not self._skimming:
             with self._session.guard("following a NumPy call"), silence():
                 link_arguments(frame, caller)
         return self._frame_tracer
@@ -176,6 +177,9 @@ class Follower:
         while frame.f_back is not None and frame.f_back is not user:
             frame = frame.f_back
         self._library_calls = 0
+        if frame.f_code.co_name in _STARTS_A_DEBUGGER:  # which would then step into our callback
+            self.stop()
+            return
         if frame.f_back is None or frame.f_code.co_flags & syntax.GENERATOR:  # no frame whose end we could wait for
             self._skims -= _LIBRARY_CALLS
             if self._skims < -_SKIMMED_EVENTS:
@@ -240,7 +244,7 @@ class Follower:
             self._statements += self._observer.extension()
         if self._statements < 0 or self._ledger.bytes > _MAX_BYTES:
             self._pause()
-        elif statement is not None and _may_read(frame.f_code):
+        elif statement is not None:
             activation.current = Followed(self._context(activation, statement), frame, statement)
             activation.current.predict()
 
@@ -293,12 +297,8 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def is_followed(code: CodeType) -> bool:
-    return is_user_file(code.co_filename) and syntax.has_statements(code)
-
-
-def _may_read(code: CodeType) -> bool:
-    """Reading a frame's variables adds a reference to each, and `ndarray.resize` refuses a shared array."""
-    return "resize" not in code.co_names or code.co_name == "<module>"
+    file = code.co_filename
+    return is_user_file(file) and syntax.has_statements(code) and not syntax.parsed(file).resizes
 
 
 def _loops_on_one_line(statement: Statement) -> bool:

@@ -112,12 +112,12 @@ def describe_columns(columns: list[int], labels: list[str] | None) -> str:
 
 
 def _result_of(statement: ast.stmt, frame: FrameType) -> Any:
-    """What the statement is about to store, if that can be worked out."""
+    """What the statement stores, if that can be worked out."""
     context = Context(Ledger(), fuel=60)
     executor = Executor(context, frame.f_code, frame.f_locals, frame.f_globals, frame.f_builtins)
     expression = statement.target if isinstance(statement, ast.AugAssign) else getattr(statement, "value", None)
     names = [executor.names.get(node.id) for node in ast.walk(statement) if isinstance(node, ast.Name)]
-    arrays = [thing for thing in names if type(thing).__name__ in ("ndarray", "DataFrame")]
+    arrays: list[Any] = [thing for thing in names if type(thing).__name__ in ("ndarray", "DataFrame")]
     if expression is None or sum(array.size for array in arrays) * 8 > _MAX_EVALUATED_BYTES:
         return None
     with silence():
@@ -187,7 +187,18 @@ def _is_fed_by(birth: _Birth, feeding: list[Site]) -> bool:
     file, line = birth.code.co_filename, birth.location.line
     if all(site.file != file for site in feeding):  # in a module of helpers
         return birth.shape is None or len(birth.shape) > 1
-    return any(site.file == file and _spans(site, line) for site in feeding)
+    return any(site.file == file and _spans(site, line) and not _is_mended(site, feeding) for site in feeding)
+
+
+def _is_mended(made: Site, feeding: list[Site]) -> bool:
+    """Whether a later statement of the same function fills in the variable that `made` sets."""
+    variables = {syntax.text(target) for target in syntax.targets_of(made.node)}
+    for site in feeding:
+        if site.function == made.function and site.node.lineno > made.node.lineno:
+            assigned = {syntax.text(variable_of(target)) for target in syntax.targets_of(site.node)}
+            if assigned & variables and _names_in(site.node) & _FILLERS:
+                return True
+    return False
 
 
 def _spans(site: Site, line: int) -> bool:
@@ -206,7 +217,7 @@ def _from_source(feeding: list[Site], tables: list[_Table]) -> tuple[Location, s
     fed = [table for table in tables if any(table.name in _names_in(site.node) for site in feeding)]
     for table in fed:
         labels = {table.labels[column] for column in table.columns} if table.labels else set()
-        setters = [site for site in feeding if labels & _constants_in_targets(site.node)]
+        setters = [site for site in feeding if labels & _columns_set_by(site.node)]
         own = [site for site in makers if any(table.name in _names_in(t) for t in syntax.targets_of(site.node))]
         columns = describe_columns(table.columns, table.labels)
         for site in (*(site for site in setters if site in makers), *setters, *own, *makers):
@@ -234,6 +245,8 @@ def _is_other(function: ast.Attribute) -> bool:
     )
 
 
-def _constants_in_targets(statement: ast.AST) -> set[str]:
+def _columns_set_by(statement: ast.AST) -> set[str]:
     keys = [node for target in syntax.targets_of(statement) for node in ast.walk(target)]
-    return {str(node.value) for node in keys if isinstance(node, ast.Constant)}
+    calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    assigned = {word.arg or "" for call in calls if "assign" in _names_in(call.func) for word in call.keywords}
+    return assigned | {str(node.value) for node in keys if isinstance(node, ast.Constant)}

@@ -73,6 +73,7 @@ class File:
     by_line: dict[int, Statement] = field(default_factory=dict)
     functions: dict[tuple[int, str], list[ast.FunctionDef | ast.Lambda]] = field(default_factory=dict)
     imports: set[str] = field(default_factory=set)  # top-level package names
+    resizes: bool = False  # `a.resize(n)` fails on an array that we refer to, so such a file is not followed
 
 
 def targets_of(node: ast.AST) -> list[ast.expr]:
@@ -103,10 +104,12 @@ def parsed(filename: str) -> File:
     _index(file, filename, tree.body, "<module>", None)
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in (node, *node.decorator_list))
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             file.functions.setdefault((first, node.name), []).append(node)
         elif isinstance(node, ast.Lambda):
             file.functions.setdefault((node.lineno, "<lambda>"), []).append(node)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            file.resizes |= getattr(node.value.func, "attr", None) == "resize"
         elif isinstance(node, ast.Import):
             file.imports.update(alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
