@@ -24,3 +24,8 @@ def open_scopes() -> list[Any]:
 def learning_rate(optimizer: Any) -> Any:
     """The variable or schedule itself. The public property would compute a schedule's value."""
     return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+
+
+def iterations(optimizer: Any) -> Any:
+    """The variable that counts calls of `apply`."""
+    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_iterations", None)

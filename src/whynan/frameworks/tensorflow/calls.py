@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from whynan.frameworks.keras import private as keras_private
 from whynan.frameworks.keras import scopes
 from whynan.frameworks.tensorflow import functions, gradients, graphs, kernels, private
 from whynan.frameworks.tensorflow.eager import Recorder
@@ -91,7 +92,10 @@ class _Call:
             if found := plan.results.symptom(outputs, plain, self._with_output):
                 symptoms[found[0]] = found[1]
                 observed.append(found[1:])
-        self._review(Step(recorder.window.recording, observed, self._before, self._norms(added)), outputs)
+        step = Step(recorder.window.recording, observed, self._before, self._norms(added))
+        if plan.checks.trains_in_loop:
+            step.repeats = self._repeats(kept)
+        self._review(step, outputs)
         if recorder.window.is_long:
             recorder.trim(self._in_tape)
 
@@ -108,6 +112,13 @@ class _Call:
         step.updates = writes_weights and (learns or not recorder.judge.has_seen_gradients)
         step.learning_rate = recorder.variables.learning_rate(checks.optimizer)
         recorder.review_call(step, self._args, outputs)
+
+    def _repeats(self, kept: dict[str, Tensor]) -> int:
+        checks = self.plan.checks
+        counter = self._recorder.variables.of(keras_private.iterations(checks.optimizer))
+        if counter is not None and self._before.get(counter) is not None:
+            return int(private.view(counter.current()) - private.view(self._before[counter]))
+        return int(private.view(kept[checks.step_counter])) if checks.step_counter in kept else 1
 
     def _norms(self, added: Sequence[Tensor]) -> dict[Variable, float]:
         if self.plan.copy and self._floating:
@@ -134,7 +145,7 @@ def _plan(recorder: Recorder, function: Any, args: Sequence[Tensor]) -> Plan:
     notes = graphs.notes(function.graph)
     if function.name in recorder.variables.introduced:
         return notes.plans[function.name]
-    known = {private.identity(owner.handle): owner for owner in private.graph_variables(function.graph)}
+    known = private.graph_variables(function.graph)
     handles = {index: arg for index, arg in enumerate(args) if arg.dtype == tf.resource}
     owners = {index: known.get(private.identity(handle)) for index, handle in handles.items()}
     dtypes = {

@@ -25,6 +25,8 @@ class Checks:
     optimizer: Any  # the Keras one
     trained: set[object]  # the keys of the variables that are differentiated
     may_raise: bool  # on a non-finite value
+    trains_in_loop: bool  # one run makes many updates
+    step_counter: str | None  # the tensor that says how many
 
 
 def find(graph: Graph, ops: Sequence[Operation]) -> Checks:
@@ -39,6 +41,8 @@ def find(graph: Graph, ops: Sequence[Operation]) -> Checks:
         symptoms = dict.fromkeys(notes.outputs, "output")
         symptoms |= dict.fromkeys([*notes.losses, *notes.scores], "loss")
         symptoms = {name: kind for name, kind in symptoms.items() if name.partition(":")[0] in running}
+    loops = [op for op in everything if op.type in graphs.LOOPS and _trains(op)]
+    counters = (op.outputs[0].name for op in loops if op.type == "While" and op.graph is graph)
     return Checks(
         {name: kind for name, kind in symptoms.items() if _can_be_fetched(graph.get_tensor_by_name(name))},
         graphs.unrepeatable(ops),
@@ -47,7 +51,14 @@ def find(graph: Graph, ops: Sequence[Operation]) -> Checks:
         optimizer,
         {key for inner in {op.graph for op in everything} for key in graphs.notes(inner).trained},
         any(op.type in graphs.CHECKS or op.type == "Assert" for op in everything),
+        bool(loops),
+        next(counters, None),
     )
+
+
+def _trains(loop: Operation) -> bool:
+    inner = {op.graph for op in graphs.with_nested([loop])} - {loop.graph}
+    return bool(graphs.writes(loop)) and any(graphs.notes(graph).losses for graph in inner)
 
 
 def _losses(graph: Graph, ops: Sequence[Operation], running: Container[str]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from whynan.frameworks.tensorflow import private
 from whynan.frameworks.tensorflow.nodes import Missing, Slot
 from whynan.trace import Source
 
@@ -41,7 +42,7 @@ def apply(op_type: str, attrs: dict[str, Any], inputs: list[Any], emit: Emit) ->
         case "TensorListReserve", [shape, size]:
             return [Items((None,) * int(size.tensor), _shape(shape))]
         case "TensorListFromTensor", [tensor, _]:
-            return [Items(tuple(unstack(tensor, emit)), tuple(tensor.tensor.shape[1:]))]
+            return [Items(tuple(unstack(tensor, emit)), private.shape(tensor.tensor)[1:])]
         case "TensorListLength", [Items(slots)]:
             return [constant(len(slots))]
         case "TensorListElementShape", [Items(_, shape)]:
@@ -79,14 +80,14 @@ def put(items: Items, indices: list[int], new: list[Any]) -> Items:
     slots = [*items.slots, *[None] * (max(indices, default=-1) + 1 - len(items.slots))]
     for index, item in zip(indices, new, strict=True):
         slots[index] = item
-    known = tuple(new[0].tensor.shape) if new and isinstance(new[0], Slot) else items.shape
+    known = private.shape(new[0].tensor) if new and isinstance(new[0], Slot) else items.shape
     return Items(tuple(slots), known)
 
 
 def get(items: Items, index: int, shape: tuple[int, ...] | None, dtype: int) -> Any:
     if items.slots[index] is not None:
         return items.slots[index]
-    others = (tuple(slot.tensor.shape) for slot in items.slots if isinstance(slot, Slot))
+    others = (private.shape(slot.tensor) for slot in items.slots if isinstance(slot, Slot))
     known = next((option for option in (shape, items.shape, *others) if option is not None and -1 not in option), None)
     if known is None:
         return Missing("an element of a tensor list was read before it was set")
@@ -101,7 +102,7 @@ def gather(items: Items, indices: list[int], shape: tuple[int, ...] | None, dtyp
 
 
 def unstack(slot: Slot, emit: Emit) -> list[Any]:
-    count = slot.tensor.shape[0]
+    count = private.shape(slot.tensor)[0]
     return emit("Unpack", {"num": count, "T": slot.tensor.dtype.as_datatype_enum}, [slot], count) if count else []
 
 

@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from whynan.frameworks.keras import scopes
-from whynan.frameworks.tensorflow import gradients, graphs, kernels, private
+from whynan.frameworks.tensorflow import checks, evaluation, gradients, graphs, kernels, private
 from whynan.frameworks.tensorflow.judge import Judge, Step
 from whynan.frameworks.tensorflow.private import Tensor
 from whynan.frameworks.tensorflow.recording import EagerCall, Marks
+from whynan.frameworks.tensorflow.sites import Site
 from whynan.frameworks.tensorflow.variables import EagerVariables, Variable
 from whynan.frameworks.tensorflow.window import Window
 from whynan.trace import SymptomKind
@@ -47,6 +48,7 @@ class Recorder:
         self.has_gradients = False  # they were computed, and the step is not over
         self._start = 0  # the position in the window at which the step began
         self._updated = False
+        self._false_leads = 0
         self._optimizer: Any = None
         self._tainted: set[int] | None = None  # what follows from the gradients, while they or the loss are bad
         self._dropping = False  # the step was skipped, so its remaining writes are undone as they come
@@ -62,7 +64,7 @@ class Recorder:
             except Exception:
                 with session.guard("recording an op"):
                     raise
-        return outputs
+        return list(outputs or ())  # in a graph this becomes the op's result, which callers take for a list
 
     def _record(self, kind: str, op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         window, taping = self.window, private.tape_is_recording()
@@ -84,8 +86,26 @@ class Recorder:
         if kind == "write":
             with self.judge.session.guard("checking a write to a variable"):
                 self._wrote(op_type, variables, inputs, site, tainted)
+        elif op_type in ("Mean", "Sum") and not taping and not site.backward and site.owner is None:
+            self._reduced(outputs[0], site)
         elif window.is_long:
             self.trim(taping or site.backward or site.owner is not None)
+
+    def _reduced(self, result: Tensor, site: Site) -> None:
+        """Outside any tape, this may be the loss of an evaluation."""
+        judge = self.judge
+        if not judge.has_seen_gradients or self._tainted is not None or self._false_leads == evaluation.MAX_FALSE_LEADS:
+            return
+        if private.shape(result) or kernels.is_finite(result) or not checks.is_called_a_loss(site.location):
+            return
+        with judge.session.guard("checking a loss"):
+            self.settle()
+            recording = self.window.recording()
+            recording.records.append(Marks("output", [(private.identity(result), None)]))
+            if evaluation.is_a_loss(evaluation.computed_from(recording)):
+                self.observe("loss", [result], trains=False)
+            else:
+                self._false_leads += 1
 
     def follows_bad_gradients(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
         if self._tainted is None or self._tainted.isdisjoint(map(private.identity, inputs)):
@@ -93,7 +113,7 @@ class Recorder:
         self._tainted.update(map(private.identity, outputs))
         return True
 
-    def _wrote(self, op_type: str, variables: list[Variable], inputs: Any, site: Any, tainted: bool) -> None:
+    def _wrote(self, op_type: str, variables: list[Variable], inputs: Any, site: Site, tainted: bool) -> None:
         by_optimizer = "Apply" in op_type or scopes.is_optimizer(site.owner)
         is_update = False
         for variable in variables:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
-from whynan.frameworks.tensorflow import checks, graphs, kernels
-from whynan.frameworks.tensorflow.nodes import Slot
+from whynan.frameworks.tensorflow import checks, graphs, kernels, names, private
+from whynan.frameworks.tensorflow.nodes import Node, Slot
 from whynan.frameworks.tensorflow.private import Operation, Tensor
 from whynan.frameworks.tensorflow.recording import Recording
 from whynan.trace import ReplayError, SymptomKind
 
-_MAX_FALSE_LEADS = 3
+MAX_FALSE_LEADS = 3  # each costs a replay
 
 
 class Results:
@@ -34,33 +34,54 @@ class Results:
             if kernels.is_finite(values[index]):
                 continue
             array = kernels.as_array(values[index])
-            if array.ndim == 0 and checks.is_called_a_loss(graphs.site(checks.maker(tensor)).location):
-                return tensor.name, "loss", array
-            if kernels.has_nan(array) and self._false_leads < _MAX_FALSE_LEADS:
-                if _model_failed(recording(tensor.name), array, [kernels.as_array(item) for item in inputs]):
+            named = array.ndim == 0 and checks.is_called_a_loss(graphs.site(checks.maker(tensor)).location)
+            if (named or kernels.has_nan(array)) and self._false_leads < MAX_FALSE_LEADS:
+                nodes = computed_from(recording(tensor.name))
+                if named and is_a_loss(nodes):
+                    return tensor.name, "loss", array
+                if kernels.has_nan(array) and _model_failed(nodes, array, [kernels.as_array(item) for item in inputs]):
                     return tensor.name, "output", array
                 self._false_leads += 1
         return None
 
 
-def _model_failed(recording: Recording, result: Any, inputs: list[Any]) -> bool:
-    """Whether a layer gave NaN, or the result has a row for each sample and no NaN was handed in."""
-    from whynan.frameworks.tensorflow import names, replay
+def computed_from(recording: Recording) -> set[Node]:
+    """The kernels behind the last tensor that is marked as an output."""
+    from whynan.frameworks.tensorflow import replay
     from whynan.frameworks.tensorflow.unroll import Unroller
 
     with replay.unobserved():
         try:
             marked = Unroller(recording).marked
         except ReplayError:
-            return False
-    nodes = replay.ancestors(slot for kind, slot, _ in marked if kind == "output" and isinstance(slot, Slot))
-    if any(
-        names.name(node) in ("matmul", "conv")
-        and any(slot.source and slot.source.role == "weight" for slot in node.inputs)
-        and kernels.has_nan(node.outputs[0].tensor)
-        for node in nodes
-    ):
+            return set()
+    outputs = [slot for kind, slot, _ in marked if kind == "output" and isinstance(slot, Slot)]
+    return replay.ancestors(outputs[-1:])
+
+
+def is_a_loss(nodes: set[Node]) -> bool:
+    """It depends on the weights, and is no average over a class that the batch lacks."""
+    counts = (node.inputs[1].tensor for node in nodes if names.name(node) == "div")
+    return (
+        any(map(_reads_weight, nodes))
+        and not any(0 in private.shape(node.inputs[0].tensor) for node in nodes if node.type == "Mean")
+        and not any(private.shape(count) == () and not kernels.as_array(count) for count in counts)
+    )
+
+
+def _reads_weight(node: Node) -> bool:
+    return any(slot.source is not None and slot.source.role == "weight" for slot in node.inputs)
+
+
+def _model_failed(nodes: set[Node], result: Any, inputs: list[Any]) -> bool:
+    """Whether a layer gave NaN, or the result has a row for each sample and no NaN was handed in."""
+    layers = (node for node in nodes if names.name(node) in ("matmul", "conv") and _reads_weight(node))
+    if any(kernels.has_nan(node.outputs[0].tensor) for node in layers):
         return True
-    handed_in = (slot for node in nodes for slot in node.inputs if slot.source and graphs.is_plain(slot.tensor))
+    handed_in = (slot for node in nodes for slot in node.inputs if slot.source and slot.source.role != "weight")
     per_sample = result.ndim > 1 and any(array.shape[:1] == result.shape[:1] for array in inputs)
-    return per_sample and not any(slot.source.role != "weight" and kernels.has_nan(slot.tensor) for slot in handed_in)  # type: ignore[union-attr]
+    return (
+        bool(nodes)
+        and per_sample
+        and not any(graphs.is_plain(s.tensor) and kernels.has_nan(s.tensor) for s in handed_in)
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import tensorflow as tf
@@ -57,13 +58,14 @@ def plan(function: Any, args: Sequence[Tensor], dtypes: dict[int, int]) -> Plan:
         *map(graph.get_tensor_by_name, made.checks.symptoms),
         *([] if made.compiled else made.checks.unrepeatable),
     ]
+    wanted += [] if made.checks.step_counter is None else [graph.get_tensor_by_name(made.checks.step_counter)]
     extra = [tensor for tensor in wanted if _reference(tensor, nodes)]
     # A seeded op counts its draws in its kernel, and the copy's kernel would start again.
     restarts = not seen_built and any(_is_seeded(op) for op in graphs.with_nested(ops))
     returns_handles = any(not graphs.is_plain(tensor) for tensor in graph.outputs)
     if (writers or extra) and not restarts and not returns_handles:
         copy = _Copy(definition)
-        copy.add_variables({index: (dtypes[index], writers[index]) for index in made.written})
+        copy.add_variables({index: dtypes[index] for index in made.written}, [*chain(*writers.values())])
         for tensor in extra:
             copy.add_output(_reference(tensor, nodes), tensor.dtype.as_datatype_enum)
         copy.add_norms()
@@ -95,10 +97,13 @@ class _Copy:
         self.definition.signature.name += "_whynan"
         self._squares: list[str] = []
 
-    def add_variables(self, variables: dict[int, tuple[int, list[Operation]]]) -> None:
-        for index, (dtype, writers) in variables.items():
+    def add_variables(self, dtypes: dict[int, int], writers: list[Operation]) -> None:
+        # Not only the writers: a dataset op takes the variable, and the op that consumes the dataset writes it.
+        effects = sorted({*self.definition.control_ret.values(), *(op.name for op in writers)})
+        self.definition.node_def.add(name="whynan/done", op="NoOp", input=[f"^{name}" for name in effects])
+        for index, dtype in dtypes.items():
             handle = self.definition.signature.input_arg[index].name
-            value = self._node("ReadVariableOp", [handle, *(f"^{op.name}" for op in writers)], dtype=dtype)
+            value = self._node("ReadVariableOp", [handle, "^whynan/done"], dtype=dtype)
             self.add_output(value, dtype)
             if tf.as_dtype(dtype).is_floating:
                 self._squares.append(self._half_sum_of_squares(value, dtype))

@@ -134,7 +134,7 @@ def _note(losses: list[Tensor], pairs: list[tuple[Any, Tensor]]) -> None:
         notes.losses.setdefault(_unscaled(loss).name, []).extend(gradient.op.name for _, gradient in pairs)
     for variable, gradient in pairs:
         notes.gradients[gradient.name] = name_of(variable)
-        notes.trained.add(_key(variable))
+        notes.trained.update(map(_key, private.replicas(variable)))
 
 
 def _key(variable: Any) -> object:

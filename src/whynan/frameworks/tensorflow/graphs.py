@@ -12,7 +12,7 @@ from whynan.frameworks.tensorflow.private import Graph, Operation, Tensor
 VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
-LOOPS = frozenset({"While", "StatelessWhile", "ReduceDataset"})
+LOOPS = frozenset({"While", "StatelessWhile", "ScanDataset", "TakeWhileDataset", "ReduceDataset"})
 PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 # Ops that raise on a non-finite input.
 CHECKS = frozenset({"CheckNumerics", "CheckNumericsV2", "HistogramSummary", "WriteHistogramSummary"})

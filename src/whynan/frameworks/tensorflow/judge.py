@@ -12,6 +12,7 @@ from whynan import source
 from whynan.finding import Finding, Policy
 from whynan.frameworks.keras import scopes
 from whynan.frameworks.tensorflow import graphs, kernels, private
+from whynan.frameworks.tensorflow.pipelines import Pipelines
 from whynan.frameworks.tensorflow.recording import Recording
 from whynan.frameworks.tensorflow.variables import Variable
 from whynan.history import StepStats
@@ -36,12 +37,14 @@ class Step:
     norms: Mapping[Variable, float] = field(default_factory=dict)  # of each written float variable, now
     trains: bool = True  # as opposed to evaluating
     updates: bool = False  # it counts as an optimizer update
+    repeats: int = 1  # or as many
     learning_rate: float | None = None
 
 
 class Judge:
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.pipelines = Pipelines(session)
         self.has_seen_gradients = False
         self.gradient_norm: float | None = None
         self._loss: float | None = None
@@ -100,6 +103,7 @@ class Judge:
             self.session.history.layers = [variable.name or "a variable" for variable in weights]
         # Two optimizers that take turns, as in a GAN, must not look like one whose weights jump.
         same = weights == self._layers
+        self.session.report.steps += step.repeats - 1
         stats = StepStats(self.session.steps, self._loss, self.gradient_norm, None, step.learning_rate)
         if same:
             stats = stats._replace(weight_norm=math.hypot(*norms), layer_norms=norms)
@@ -112,7 +116,7 @@ class Judge:
         action = "continue" if policy == "skip" and not step.trains else policy
         recording = step.recording()
         signature = (symptom, *map(id, spoiled), *_fingerprint(recording))
-        inherited = (variable.origin for variable in spoiled if variable.role == "weight" and variable.origin)
+        inherited = (variable.origin for variable in step.undo if variable.role == "weight" and variable.origin)
         finding = next(inherited, None) or session.known(signature)
         if finding is None:
             if step.trains:
@@ -155,7 +159,10 @@ class Judge:
     def _diagnose(self, recording: Recording, seen: Finding) -> Diagnosis:
         from whynan.frameworks.tensorflow import replay
 
-        return self.session.examine(lambda: replay.build(recording, seen.step or 0, seen.framework or ""), seen)
+        diagnosis = self.session.examine(lambda: replay.build(recording, seen, self.session.history), seen)
+        with self.session.guard("looking into the input pipeline"):
+            return self.pipelines.follow(diagnosis, seen)
+        return diagnosis
 
     def crashed(self, error: BaseException, recording: Recording) -> None:
         """Keep a step in which an op raised. It is only diagnosed if the program ends on that error."""

@@ -70,7 +70,11 @@ def assign(handle: Tensor, value: Tensor) -> None:
 
 
 def _scratch(value: Tensor) -> Tensor:
-    attrs = {"dtype": value.dtype.as_datatype_enum, "shape": list(value.shape), "shared_name": private.anonymous_name()}
+    attrs = {
+        "dtype": value.dtype.as_datatype_enum,
+        "shape": list(private.shape(value)),
+        "shared_name": private.anonymous_name(),
+    }
     handle = private.run_op("VarHandleOp", attrs, [], 1)[0]
     assign(handle, value)
     return handle

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from whynan.frameworks.tensorflow.variables import Variable
 from whynan.trace import ReplayError, Source
 
 MAX_NODES = 100_000
+MAX_SECONDS = 120
 
 _KEEP_VARIABLES = ("Identity", "IdentityN", "RefIdentity")
 _ALIASES = re.compile(
@@ -36,6 +38,7 @@ class Machine:
         self.iteration: int | None = None
         self.redrew = False  # a random op's draw was not kept
         self._before = before
+        self._deadline = time.monotonic() + MAX_SECONDS
         self._instances: dict[Any, list[Node]] = defaultdict(list)
         self._last_matched: dict[Any, Node] = {}
         self.eager: dict[int | None, Any] = {}  # by the identity of the tensor in the real run
@@ -126,7 +129,7 @@ class Machine:
         elif op_type in ("VarIsInitializedOp", "IsVariableInitialized"):
             return [containers.constant(isinstance(contents[0], Slot))]
         elif op_type == "VariableShape" and isinstance(contents[0], Slot):
-            return [containers.constant(list(contents[0].tensor.shape), attrs["out_type"])]
+            return [containers.constant(list(private.shape(contents[0].tensor)), attrs["out_type"])]
         elif op_type.startswith("Resource") or _REFERENCE_UPDATE.match(op_type):
             resource_type = "Resource" + op_type.removeprefix("Resource")
             arguments = private.op_def(resource_type).input_arg
@@ -170,6 +173,8 @@ class Machine:
     def _add(self, node: Node, op: private.Operation | None) -> None:
         if len(self.nodes) == MAX_NODES:
             raise ReplayError(f"the step runs more than {MAX_NODES:,} ops")
+        if time.monotonic() > self._deadline:
+            raise ReplayError(f"running it op by op takes more than {MAX_SECONDS} seconds")
         for slot in node.outputs:
             slot.node = node
         node.iteration = self.iteration
@@ -177,6 +182,19 @@ class Machine:
         node.forward = self._forward_of(node)
         self.nodes.append(node)
         self._instances[node.type if op is None else op].append(node)
+
+    def forget_from(self, start: int) -> None:
+        """Drop the latest nodes. What they made counts from now on as having come from outside."""
+        for node in self.nodes[start:]:
+            for slot in node.outputs:
+                slot.node, slot.source = None, Source("buffer")
+        for cell in self.cells.values():
+            if cell.written and isinstance(cell.content, Slot):
+                cell.content, cell.written = Slot(cell.content.tensor, cell.variable.source()), False
+        del self.nodes[start:]
+        self._instances.clear()
+        self._last_matched.clear()
+        self.checked.clear()
 
     def _forward_of(self, node: Node) -> Node | None:
         wanted = node.site.forward

@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import session
+from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.eager import backprop, context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_callbacks, op_def_registry, ops
@@ -25,6 +26,7 @@ Graph = Any
 SESSION_RUN = (session.BaseSession, "_do_run")
 SESSION_CALLABLE = (session.BaseSession, "make_callable")
 FUNCTION_CALL = (atomic_function.AtomicFunction, "call_flat")
+DATASET_MAP = (dataset_ops.DatasetV2, "map")
 OP_CREATED = (ops.Graph, "_create_op_helper")
 GRAPH_GRADIENTS = (gradients_util, "_GradientsHelper")
 GRAPH_OP_GRADIENT = (gradients_util, "_MaybeCompile")
@@ -91,10 +93,17 @@ def own_handle(variable: Any) -> Tensor | None:
     return vars(getattr(variable, "_value", variable)).get("_handle")
 
 
-def graph_variables(graph: Graph) -> list[Any]:
-    """The variables that a function uses and that still exist, each with a single eager handle."""
-    variables = (reference() for reference in graph._weak_variables)
-    return [variable for variable in variables if isinstance(getattr(variable, "_handle", None), EagerTensor)]
+def replicas(variable: Any) -> Sequence[Any]:
+    """The plain variables behind a Keras or a distributed one."""
+    variable = getattr(variable, "_value", variable)
+    return getattr(variable, "_values", None) or [variable]
+
+
+def graph_variables(graph: Graph) -> dict[int, Any]:
+    """The variables that a function uses and that still exist, by the identity of their handles."""
+    owners = [owner for reference in graph._weak_variables if (owner := reference()) is not None]
+    handles = ((own_handle(replica), replica) for owner in owners for replica in replicas(owner))
+    return {identity(handle): replica for handle, replica in handles if isinstance(handle, EagerTensor)}
 
 
 def variable_dtype(handle: Tensor) -> int | None:
@@ -155,6 +164,17 @@ def session_reader(tensors: Sequence[Tensor]) -> Callable[[Any], list[Any]]:
         return live_session._call_tf_sessionrun(None, {}, outputs, [], None)
 
     return read
+
+
+def map_parts(mapped: Any) -> tuple[Any, Any]:
+    """The input dataset and the concrete function of what `Dataset.map` returned."""
+    return mapped._input_dataset, mapped._map_func.function
+
+
+def calls_python(dataset: Any) -> bool:
+    """Whether reading the dataset runs the program's own Python code, such as a generator."""
+    ops = (op for wrapper in dataset._functions() for op in wrapper.function.graph.get_operations())
+    return any("PyFunc" in op.type or "Generator" in op.type for op in ops) or any(map(calls_python, dataset._inputs()))
 
 
 def add_function(definition: Any) -> Callable[[], None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,19 +11,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from whynan.finding import Phase
+from whynan.finding import Finding, Phase
 from whynan.frameworks.keras import scopes
-from whynan.frameworks.tensorflow import kernels, names, private
+from whynan.frameworks.tensorflow import graphs, kernels, names, private
 from whynan.frameworks.tensorflow.nodes import Missing, Node, Slot
 from whynan.frameworks.tensorflow.private import Tensor
-from whynan.frameworks.tensorflow.recording import Recording
+from whynan.frameworks.tensorflow.recording import FunctionCall, Recording
 from whynan.frameworks.tensorflow.unroll import Unroller
+from whynan.history import History, StepStats
 from whynan.trace import Op, ReplayError, Symptom, SymptomKind, Trace, Value, Visitor
 
 if TYPE_CHECKING:
     from whynan.trace import Array
 
 _DRAWS = 8
+_OWN_SCOPE = re.compile(r"(while|cond|scan|map|compile_loss)(_\d+)?")
 Candidate = tuple[SymptomKind, Any, "str | None"]
 
 
@@ -57,7 +60,7 @@ class TensorFlowTrace(Trace):
         def show(slot: Slot, tensor: Tensor) -> None:
             tensor = kernels.widen(tensor) if precise else tensor
             replacement = visit(self.values[slot], _Contents(tensor)) if slot in self.values else None
-            if replacement is not None and np.shape(replacement) == tuple(tensor.shape):
+            if replacement is not None and np.shape(replacement) == private.shape(tensor):
                 tensor = tf.constant(np.asarray(replacement).astype(tensor.dtype.as_numpy_dtype))
             if slot in last_reader:
                 live[slot] = tensor
@@ -101,7 +104,8 @@ def _run(node: Node, inputs: list[Tensor], precise: bool) -> list[Tensor]:
         raise ReplayError(f"`{node.type}` failed: {error.message[:200]}") from None
 
 
-def build(recording: Recording, step: int, framework: str) -> TensorFlowTrace:
+def build(recording: Recording, seen: Finding, history: History) -> TensorFlowTrace:
+    """Sound updates that a loop made before the failing one are added to `history`, and left out of the trace."""
     if not recording.complete:
         raise ReplayError("it has too many ops to record")
     with unobserved():
@@ -118,7 +122,20 @@ def build(recording: Recording, step: int, framework: str) -> TensorFlowTrace:
             raise ReplayError(f"its random numbers could not be kept, and with {_DRAWS} other draws it was finite")
         if not failed and recording.compiled:
             raise ReplayError("op by op it is finite, so the fault depends on how XLA compiled it")
-        trace = _lower(unroller, [item for item in candidates if isinstance(item[1], Slot)], recording, step, framework)
+        if not failed and unroller.reread:
+            raise ReplayError("it was finite when its dataset was read again, which may have given other batches")
+        step = seen.step or 0
+        if unroller.sound_losses:
+            history.forget_from(step)
+        for loss in unroller.sound_losses:
+            history.add(StepStats(step, loss))
+            step += 1
+        candidates = [item for item in candidates if isinstance(item[1], Slot)]
+        trace = _lower(unroller, candidates, recording, step, seen.framework or "tensorflow")
+    if any(isinstance(r, FunctionCall) and not graphs.notes(r.graph).seen_built for r in recording.records):
+        trace.notes.append("the function was traced before whynan was watching, so its gradients have no forward line.")
+    if unroller.reread:
+        trace.notes.append("the dataset was read again for this. If it shuffles, the step's number will differ.")
     if lost is not None:
         trace.notes.append(f"only part of the step could be run again: {lost.reason}")
     if unroller.machine.redrew:
@@ -144,12 +161,12 @@ def _lower(
     used = ancestors(slot for _, slot, _ in candidates)
     used |= ancestors(slot for node in used if node.forward for slot in node.forward.outputs)
     nodes = [node for node in unroller.machine.nodes if node in used]
-    phases = _phases(nodes, candidates)
+    phases = _phases(nodes, candidates + [mark for mark in unroller.marked if isinstance(mark[1], Slot)])
     values: dict[Slot, Value] = {}
 
     def value(slot: Slot) -> Value:
         if slot not in values:
-            values[slot] = Value(tuple(slot.tensor.shape), slot.tensor.dtype.name, source=slot.source)
+            values[slot] = Value(private.shape(slot.tensor), slot.tensor.dtype.name, source=slot.source)
         return values[slot]
 
     ops: dict[Node, Op] = {}
@@ -162,7 +179,7 @@ def _lower(
             phases[node],
             location=(node.forward or node).site.location,
             library=site.library and site.library.locate(),
-            module=scopes.layer_path(site.owner) if site.owner is not None else None if site.backward else node.scope,
+            module=_module(node.forward or node),
             forward=ops.get(node.forward),  # type: ignore[arg-type]
             attrs=names.attrs(node),
         )
@@ -178,6 +195,13 @@ def _lower(
         nodes={op: node for node, op in ops.items()},
         values=values,
     )
+
+
+def _module(node: Node) -> str | None:
+    """The Keras layer, or else the name scope without those that TensorFlow opens for control flow."""
+    if node.site.owner is not None or node.site.backward:
+        return scopes.layer_path(node.site.owner)
+    return "/".join(part for part in (node.scope or "").split("/") if not _OWN_SCOPE.fullmatch(part)) or None
 
 
 def _is_numeric(slot: Slot) -> bool:

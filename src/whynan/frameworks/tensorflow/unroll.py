@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from whynan.frameworks.tensorflow import graphs, kernels, machine, private
+from whynan.frameworks.tensorflow import graphs, kernels, machine, private, streams
 from whynan.frameworks.tensorflow.dataflow import Dataflow
 from whynan.frameworks.tensorflow.machine import Machine
 from whynan.frameworks.tensorflow.nodes import Missing, Slot
 from whynan.frameworks.tensorflow.private import Graph, Operation
-from whynan.frameworks.tensorflow.recording import EagerCall, FunctionCall, Marks, Recording, SessionRun
+from whynan.frameworks.tensorflow.recording import EagerCall, FunctionCall, Marks, Record, Recording, SessionRun
 from whynan.frameworks.tensorflow.sites import Site
 from whynan.frameworks.tensorflow.variables import Variable
 from whynan.trace import SymptomKind
+
+
+class _FailedInLoop(Exception):
+    """What follows the first failed update of a loop is of no interest."""
 
 
 class Unroller:
@@ -24,16 +29,21 @@ class Unroller:
     def __init__(self, recording: Recording) -> None:
         self.machine = Machine(recording.before)
         self.marked: list[tuple[SymptomKind, Any, str | None]] = []
-        self._recording = recording
-        for record in recording.records:
-            if isinstance(record, SessionRun):
-                self._session_run(record)
-            elif isinstance(record, FunctionCall):
-                self._function_call(record)
-            elif isinstance(record, Marks):
-                self.marked += [(record.kind, self._eager(item), name) for item, name in record.tensors]
-            else:
-                self._eager_call(record)
+        self.sound_losses: list[float] = []  # of the updates that a loop made before the one that failed
+        self.reread = False  # a dataset was iterated again
+        with contextlib.suppress(_FailedInLoop):
+            for record in recording.records:
+                self._play(record)
+
+    def _play(self, record: Record) -> None:
+        if isinstance(record, SessionRun):
+            self._session_run(record)
+        elif isinstance(record, FunctionCall):
+            self._function_call(record)
+        elif isinstance(record, Marks):
+            self.marked += [(record.kind, self._eager(item), name) for item, name in record.tensors]
+        else:
+            self._eager_call(record)
 
     def _eager(self, item: Any, name: str | None = None, *, literal: bool = False) -> Any:
         if isinstance(item, Variable):
@@ -119,6 +129,10 @@ class Unroller:
             return self._branch(op, inputs, site)
         if op.type in ("While", "StatelessWhile"):
             return self._loop(op, inputs, site)
+        if op.type in streams.OPS:
+            self.reread = True
+            outputs = streams.apply(op, inputs, lambda graph, args: self._iterate(graph, args, site))
+            return self._give_up(op, inputs, outputs) if isinstance(outputs, Missing) else outputs
         definition = private.op_def(op.type)
         if definition is None:
             return self.call(private.called_graph(op, op.type), inputs, site)
@@ -152,10 +166,24 @@ class Unroller:
                     return self._give_up(op, state, going)
                 if not going.tensor.numpy().all():
                     return state
-                state = self.call(body, state, site)[: len(state)]
+                state = self._iterate(body, state, site)[: len(state)]
                 self.machine.iteration += 1
         finally:
             self.machine.iteration = outer
+
+    def _iterate(self, body: Graph, args: Sequence[Any], site: Site) -> list[Any]:
+        """Run a loop's body. If that is a whole training step, it is either the failed one or forgotten."""
+        nodes, marks = len(self.machine.nodes), len(self.marked)
+        results = self.call(body, args, site)
+        losses = [item for kind, item, _ in self.marked[marks:] if kind == "loss"]
+        weights = [c.content for c in self.machine.cells.values() if c.written and c.variable.role == "weight"]
+        if losses and weights:
+            if not all(isinstance(item, Slot) and kernels.is_finite(item.tensor) for item in losses + weights):
+                raise _FailedInLoop
+            self.sound_losses.append(kernels.mean(losses[0].tensor))
+            self.machine.forget_from(nodes)
+            del self.marked[marks:]
+        return results
 
     def _give_up(self, op: Operation, inputs: list[Any], lost: Missing) -> list[Any]:
         written = {tensor.name for tensor in private.written_inputs(op)}

@@ -43,14 +43,14 @@ class Variable:
         return Source(self.role, self.name, self.set_at and self.set_at.location, self.origin)
 
     def spoiled_since(self, before: Any) -> bool:
-        """Whether it holds a NaN, or an infinity that it did not have before."""
+        """Whether an element that was finite is no longer. One that never was may be unused, or a mask."""
         if not self.floating or kernels.is_finite(self.current()):
             return False
         now = kernels.as_array(self.current())
         if before is None or np.shape(kernels.as_array(before)) != now.shape:
             return True
         with np.errstate(all="ignore"):
-            return bool((~np.isfinite(now) & (now != kernels.as_array(before))).any())
+            return bool((~np.isfinite(now) & np.isfinite(kernels.as_array(before))).any())
 
 
 class EagerVariables:

@@ -1,0 +1,129 @@
+"""The cost of watching a TensorFlow 1 convnet, a `tf.function` step, an eager step and Keras's `fit`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import harness
+import keras
+import numpy as np
+import tensorflow as tf
+
+import whynan
+
+BATCH = 64
+FIT_BATCHES = 8
+Step = Callable[[np.ndarray], object]
+
+rng = np.random.default_rng(0)
+images = rng.random((BATCH, 28, 28, 1), dtype=np.float32)
+labels = rng.integers(0, 10, BATCH)
+
+
+def session_convnet() -> Step:
+    v1 = tf.compat.v1
+    with tf.Graph().as_default():
+        x, y = v1.placeholder(tf.float32, [None, 28, 28, 1]), v1.placeholder(tf.int64, [None])
+        hidden = x
+        for shape in ([5, 5, 1, 16], [5, 5, 16, 32]):
+            hidden = tf.nn.conv2d(hidden, tf.Variable(tf.random.normal(shape, 0, 0.05)), 1, "SAME")
+            hidden = tf.nn.max_pool2d(tf.nn.relu(hidden + tf.Variable(tf.zeros(shape[-1]))), 2, 2, "SAME")
+        hidden = tf.nn.relu(tf.reshape(hidden, [-1, 1568]) @ tf.Variable(tf.random.normal([1568, 128], 0, 0.05)))
+        logits = tf.nn.dropout(hidden, 0.5) @ tf.Variable(tf.random.normal([128, 10], 0, 0.05))
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
+        train = v1.train.AdamOptimizer(1e-4).minimize(loss)
+        session = v1.Session()
+        session.run(v1.global_variables_initializer())
+    return lambda batch: session.run([train, loss], {x: batch, y: labels})
+
+
+def keras_convnet() -> keras.Model:
+    layers = keras.layers
+    stages = [layer for width in (16, 32) for layer in (layers.Conv2D(width, 5, padding="same"), layers.MaxPool2D())]
+    head = [layers.Flatten(), layers.Dense(128, "relu"), layers.Dropout(0.5), layers.Dense(10)]
+    model = keras.Sequential([keras.Input((28, 28, 1)), *stages, *head])
+    model.compile(keras.optimizers.Adam(1e-4), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def eager_step() -> Step:
+    model = keras_convnet()
+    model.optimizer.build(model.trainable_variables)
+
+    def step(batch):
+        with tf.GradientTape() as tape:
+            loss = model.loss(labels, model(batch, training=True))
+        model.optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        return loss
+
+    return step
+
+
+def function_step() -> Step:
+    return tf.function(eager_step())
+
+
+def fit() -> Step:
+    model = keras_convnet()
+
+    def epoch(batch):
+        batches = tf.data.Dataset.from_tensors((batch, labels)).repeat(FIT_BATCHES)
+        return model.fit(batches, verbose=0, shuffle=False)
+
+    return epoch
+
+
+@contextlib.contextmanager
+def checking_numerics() -> Iterator[None]:
+    tf.debugging.enable_check_numerics()
+    try:
+        yield
+    finally:
+        tf.debugging.disable_check_numerics()
+
+
+def variant(label: str, setting: Callable, build: Callable[[], Step], built: dict[str, Step]) -> harness.Variant:
+    """Each variant has a model of its own, which is built under its own setting and kept in `built`."""
+
+    @contextlib.contextmanager
+    def enter() -> Iterator[Callable[[], object]]:
+        with setting():
+            if label not in built:
+                built[label] = build()
+            yield lambda: built[label](images)
+
+    return enter
+
+
+def prove_watching(step: Step) -> None:
+    try:
+        with contextlib.redirect_stderr(io.StringIO()), whynan.watch():
+            step(np.full_like(images, np.nan))
+    except whynan.NonFiniteError:
+        return
+    raise AssertionError("whynan missed a planted NaN")
+
+
+def run() -> Iterator[harness.Timing]:
+    settings = {"plain": contextlib.nullcontext, "whynan": whynan.watch, "enable_check_numerics": checking_numerics}
+    workloads = [
+        ("TensorFlow 1 convnet", session_convnet, 6, 1),
+        ("tf.function convnet", function_step, 6, 1),
+        ("TensorFlow eager convnet", eager_step, 3, 1),
+        ("Keras fit, convnet", fit, 1, FIT_BATCHES),
+    ]
+    for name, build, calls, steps_a_call in workloads:
+        built: dict[str, Step] = {}
+        variants = {label: variant(label, setting, build, built) for label, setting in settings.items()}
+        for timing in harness.compare(name, variants, steps=calls, rounds=11, warmup=1):
+            yield replace(timing, step_ms=timing.step_ms / steps_a_call)
+        prove_watching(built["whynan"])
+
+
+if __name__ == "__main__":
+    print(harness.HEADER)
+    for timing in run():
+        print(timing, flush=True)

@@ -1,0 +1,48 @@
+"""The dataset ops into which AutoGraph turns `for batch in dataset`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from whynan.frameworks.tensorflow import graphs, machine
+from whynan.frameworks.tensorflow.nodes import Missing, Slot
+from whynan.frameworks.tensorflow.private import Graph, Operation
+
+OPS = {"ScanDataset": "f", "TakeWhileDataset": "predicate", "ReduceDataset": "f"}  # with the attribute for the body
+
+Call = Callable[[Graph, list[Any]], list[Any]]
+
+
+def apply(op: Operation, inputs: list[Any], call: Call) -> list[Any] | Missing:
+    """A dataset is a Python iterator over lists of tensors."""
+    body = graphs.function_attr(op, OPS[op.type])
+    if body is None or not isinstance(inputs[0], Slot | Iterator):
+        return Missing("the dataset that it loops over was built inside the graph")
+    count = 0 if op.type == "TakeWhileDataset" else len(op.get_attr("Tstate"))
+    state, captured = inputs[1 : 1 + count], inputs[1 + count :]
+    elements = inputs[0]
+    if isinstance(elements, Slot):
+        placeholders = body.inputs[count : len(body.inputs) - len(captured)]
+        specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in placeholders)
+        dataset = tf.data.experimental.from_variant(elements.tensor, specs)
+        elements = ([machine.outside(tensor, "the batch") for tensor in element] for element in dataset)
+
+    def steps() -> Iterator[list[Any]]:
+        for element in elements:
+            results = call(body, [*state, *element, *captured])
+            if op.type != "TakeWhileDataset":
+                state[:] = results[:count]
+                yield results[count:]
+            elif isinstance(results[0], Slot) and results[0].tensor.numpy():
+                yield element
+            else:
+                return
+
+    if op.type != "ReduceDataset":
+        return [steps()]
+    for _ in steps():
+        pass
+    return state
