@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import queue
 import signal
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -19,6 +21,7 @@ from whynan.storage import to_json
 
 _START_UP_S = 180.0  # importing a framework from a cold network disk
 _COMPILING = 4
+_OVERRUN_S = 10.0
 # The shapes are tiny, so more threads would only wait for each other. The user's own settings win.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
@@ -29,6 +32,10 @@ class Died(Exception):
 
 class Hung(Died):
     pass
+
+
+class OutOfTime(Exception):
+    """A trial, such as a first compilation, ran on well past the end of the sweep's time."""
 
 
 def events(order: Order) -> Iterator[dict[str, Any]]:
@@ -50,8 +57,8 @@ def events(order: Order) -> Iterator[dict[str, Any]]:
         try:
             with contextlib.suppress(BrokenPipeError), process.stdin:
                 process.stdin.write(json.dumps(to_json(order)).encode())
-            patience = _START_UP_S
-            while (line := lines.get(timeout=patience)).endswith(b"\n"):
+            patience, cut_off = _START_UP_S, math.inf
+            while (line := lines.get(timeout=max(0, min(patience, cut_off - time.time())))).endswith(b"\n"):
                 if not line.startswith(b'{"event"'):  # printed while Python started
                     continue
                 event = json.loads(line)
@@ -59,9 +66,13 @@ def events(order: Order) -> Iterator[dict[str, Any]]:
                     return
                 if event["event"] == "start":
                     patience = order.request.timeout * (1 if event["execution"] == "eager" else _COMPILING)
+                    if order.deadline and order.task == "sweep":
+                        cut_off = order.deadline + _OVERRUN_S
                 yield event
             raise Died(_cause_of_death(process.wait(), errors))
         except queue.Empty:
+            if time.time() >= cut_off:
+                raise OutOfTime from None
             raise Hung(f"hung: no answer in {patience:g} s") from None
         finally:
             process.kill()

@@ -71,6 +71,8 @@ class _Sweeper:
         try:
             for event in child.events(self.order):
                 self._take(event)
+        except child.OutOfTime:
+            self.sweep.not_reached = self.total - self.job["number"]
         except child.Died as death:
             if not self.job:
                 raise InputError(f"could not be started; it {death}") from None

@@ -12,7 +12,8 @@ _VOLUME = real(1, "channels", 2, "height", "width")
 _CHANNEL = real("channels")
 _LABELS = indices("rows", below=2)
 _EACH = ("reduction='none'",)
-_ATTENTION = {"q": real(1, 2, "queries", "features")} | dict.fromkeys("kv", real(1, 2, "length", "features"))
+_QUERIES = real(1, 2, "queries", "features")
+_KEYS = real(1, 2, "length", "features")
 _SDPA = "scaled_dot_product_attention"
 
 _CONVOLUTION = [
@@ -46,8 +47,8 @@ _POOLING = [
 ]
 
 _SEQUENCES = [
-    *family(_SDPA, "F.{op}(q, k, v, {mode})", ["", "is_causal=True"], **_ATTENTION),
-    *family(_SDPA, "F.{op}(q, k, v, attn_mask=mask)", **_ATTENTION, mask=fixed("queries", "length")),
+    *family(_SDPA, "F.{op}(q, k, v, {mode})", ["", "is_causal=True"], q=_QUERIES, k=_KEYS, v=_KEYS),
+    *family(_SDPA, "F.{op}(q, k, v, attn_mask=mask)", q=_QUERIES, k=_KEYS, v=_KEYS, mask=fixed("queries", "length")),
     *family(
         "lstm_cell",
         "torch.{op}(x, (h, h), w, u)[0]",
