@@ -2,3 +2,4 @@ import pytest
 
 pytest.importorskip("jax")
 pytest.importorskip("optax")
+pytest.importorskip("flax")

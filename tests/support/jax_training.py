@@ -1,13 +1,28 @@
 """One small training run in each of the styles that JAX programs are written in."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
+
+import whynan
 
 STEPS, BAD_STEP = 6, 3
+
+
+@contextlib.contextmanager
+def blame(cause, phase=None, step=None, marked=True):
+    """Watch the block, and expect a finding on a line that ends in `# ORIGIN`. Yields a list that will hold it."""
+    with pytest.raises(whynan.NonFiniteError) as raised, whynan.watch() as run:
+        yield run.findings
+    finding = raised.value.finding
+    assert finding.cause == cause
+    assert phase is None or (finding.phase, finding.step) == (phase, step)
+    assert not marked or finding.location.source.endswith("# ORIGIN")
 
 
 def batches(value=None, where=(2, slice(None))):

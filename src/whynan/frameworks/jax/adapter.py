@@ -72,7 +72,7 @@ class JaxAdapter(Adapter):
     def finish(self, error: BaseException | None) -> None:
         session = self._session
         for recorder in list(self._recorders.values()):
-            recorder.cut()
+            recorder.cut(at_end=True)
             last = None
             while recorder.pending:
                 last = recorder.pending.popleft()

@@ -9,6 +9,7 @@ from whynan.frameworks.jax.graph import Node
 from whynan.frameworks.jax.passes import is_float
 from whynan.frameworks.jax.unroll import Unrolling
 from whynan.trace import Symptom, Value
+from whynan.vocabulary import ELEMENTWISE
 
 _HARMLESS, _IF_A_LOSS, _ALWAYS = range(3)
 
@@ -22,6 +23,8 @@ def evaluation_symptoms(graph: Unrolling, weights: Iterable[Value], results: Ite
             if value in graph.spoiled and value in modelled:
                 inherited = [counts[operand] for operand in node.operands if operand in counts]
                 counts[value] = max(inherited) if inherited else _when_it_counts(node, modelled, graph.spoiled)
+                if counts[value] and node.name in ("matmul", "conv") and modelled.issuperset(node.operands):
+                    counts[value] = _ALWAYS  # it was a feature after all
     symptoms = []
     for value in results:
         if math.prod(value.shape) == 1:
@@ -39,7 +42,7 @@ def _when_it_counts(node: Node, modelled: set[Value], spoiled: set[Value]) -> in
     if any(isinstance(operand, float) and math.isnan(operand) for operand in node.inputs):
         return _HARMLESS  # marked as missing on purpose
     by_a_count = node.name == "div" and node.inputs[1] not in modelled
-    missing_label = node.name == "sub" and any(operand in spoiled for operand in node.operands)
+    missing_label = node.name in ELEMENTWISE and any(operand in spoiled for operand in node.operands)
     return _IF_A_LOSS if by_a_count or missing_label else _ALWAYS
 
 

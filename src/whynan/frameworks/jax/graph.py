@@ -6,6 +6,7 @@ what. `unroll.Unrolling` has the values, and follows the control flow as it went
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -131,17 +132,31 @@ class Outline:
         if name in primitives.IDENTITIES or keeps_dtype:
             return inputs[: len(eqn.outvars)]
         if name in primitives.CALLS:
-            return self.inline(eqn.params[primitives.CALLS[name]], inputs, place)
+            first = len(self.nodes)
+            outputs = self.inline(eqn.params[primitives.CALLS[name]], inputs, place)
+            if eqn.params.get("name") in primitives.VARIANCES and not place.transposed:
+                self._name_variance(self.nodes[first:], [self.solid(entry).value for entry in inputs])
+            return outputs
         follow = {"scan": self.scan, "while": self.while_loop, "cond": self.cond}.get(name, self.primitive)
         return follow(eqn, inputs, place)
+
+    def _name_variance(self, nodes: list[Node], inputs: list[Value | float]) -> None:
+        """JAX ends a variance by choosing a literal NaN if it had too few values. That choice stands for the whole."""
+        for node in nodes:
+            if node.name == "where" and any(isinstance(item, float) and math.isnan(item) for item in node.inputs):
+                node.name, node.inputs = "var", [inputs[0], *node.operands]
+                node.attrs["correction"] = next((item for item in inputs[1:] if isinstance(item, float)), 0)
 
     def primitive(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
         slots = [self.solid(entry) for entry in inputs]
         name, operands, attrs = primitives.describe(eqn, [slot.value for slot in slots])
-        if name in ("move", "cast") and len(slots) == len(eqn.outvars) == 1 and isinstance(operands[0], float):
+        spreads = name in ("move", "cast") and len(slots) == len(eqn.outvars) == 1 and isinstance(operands[0], float)
+        if spreads and not place.transposed:  # the start of a backward pass shows which value is the loss
             aval = eqn.outvars[0].aval
             spread = _number(slots[0].array.flat[0], aval) if slots[0].array.size else None
-            if spread and arrays.is_finite(spread.array.flat[:1]) == np.isfinite(operands[0]):  # or the cast overflowed
+            if (
+                spread and spread.array.size and arrays.is_finite(spread.array.flat[:1]) == np.isfinite(operands[0])
+            ):  # or the cast overflowed
                 return [spread]
 
         def compute(arguments: Sequence[Any], precise: bool) -> list[Any]:

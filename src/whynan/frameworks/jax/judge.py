@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from whynan.finding import Finding, Policy
@@ -122,9 +122,14 @@ class Judge:
             self._count(outcome, 1)
             return None
         refs, state = [outcome.refs[index] for index in failed], frozenset(outcome.plan.replaces.values())
-        return self._diagnose(
-            outcome, lambda: self._inquest.of_results(outcome.tape, refs, "weight", state), True, True
-        )
+        first = self._origins.of(outcome.tape.sources[outcome.plan.replaces[failed[0]]])
+
+        def build() -> JaxTrace:
+            if first is None or not first.has_nan:
+                return self._inquest.of_results(outcome.tape, refs, "weight", state)
+            return replace(self._inquest.of_results(first.tape, [first.ref], "weight", first.weights), step=first.step)
+
+        return self._diagnose(outcome, build, True, is_update=first is None or not first.has_nan)
 
     def _made_nan(self, outcome: Outcome, index: int) -> bool:
         """State that starts as NaN and is filled in bit by bit is no fault."""

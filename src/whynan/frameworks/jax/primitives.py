@@ -48,6 +48,7 @@ _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "dtype", "out_dtype")
 IDENTITIES = frozenset(
     {"copy", "device_put", "layout_constraint", "name", "pvary", "reshard", "sharding_constraint", "stage"}
 )
+VARIANCES = ("_var", "_nanvar")  # the names of their jitted functions
 # Repeating these would repeat what the program prints.
 PRINTS = frozenset({"debug_callback", "debug_print"})
 # The parameter that holds the body of each kind of plain call.
@@ -72,10 +73,12 @@ def describe(eqn: Any, operands: Sequence[_T]) -> tuple[str, list[_T | float], d
     if name == "integer_pow":
         power = params["y"]
         return (_POWERS[power], [*operands], {}) if power in _POWERS else ("pow", [*operands, float(power)], {})
-    attrs = {}
+    attrs: dict[str, Any] = {}
     if name.startswith("reduce_") and "axes" in params:
         axes = tuple(int(axis) for axis in params["axes"])
         attrs["axis"] = axes[0] if len(axes) == 1 else axes
+    if name == "gather" and params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+        attrs["extent"] = tuple(eqn.invars[0].aval.shape[axis] for axis in params["dimension_numbers"].start_index_map)
     return _NAMES.get(name, name), [*operands], attrs
 
 

@@ -47,7 +47,7 @@ class Recorder:
                 Outcome(Tape.of_one_call(program, inputs, source), result_refs(len(outputs)), outputs, plan)
             )
             return due
-        self.tape.add(program, inputs, outputs, source, is_users or plan is not None)
+        self.tape.add(program, inputs, outputs, source, is_users or plan is not None, bool(plan or derivatives))
         if plan is not None or derivatives[:1] == ("transpose",):
             self.tape.note_gradient()
         return due
@@ -66,11 +66,11 @@ class Recorder:
             return self.tape.is_overfull
         return self.tape.is_full or (self.tape.has_called(program) and not self.tape.has_gradient)
 
-    def cut(self) -> None:
+    def cut(self, at_end: bool = False) -> None:
         tape, self.tape = self.tape, Tape()
         if not tape.calls:
             return
-        alive = tape.close()
+        alive = tape.close(at_end)
         refs, results = list(alive), list(alive.values())
         if tape.has_gradient:
             plan = self._plan(tape, refs)

@@ -44,6 +44,8 @@ class Tape:
     _refs: dict[Hashable, Ref] = field(default_factory=dict)
     _outputs: dict[Ref, weakref.ref[Any]] = field(default_factory=dict)
     _held: dict[Ref, Any] = field(default_factory=dict)
+    _differentiated: set[Ref] = field(default_factory=set)  # the sources that a gradient was computed from
+    _successors: dict[Ref, Any] = field(default_factory=dict)  # what was made from those afterwards, in their shape
     _users: set[Program] = field(default_factory=set)
     _bytes: int = 0
     _limits: tuple[int, int] = (_MAX_CALLS, _MAX_BYTES)
@@ -70,12 +72,26 @@ class Tape:
     def has_called(self, program: Program) -> bool:
         return program in self._users
 
-    def add(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], source: Any, is_users: bool) -> None:
+    def add(
+        self,
+        program: Program,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        source: Any,
+        is_users: bool,
+        in_gradient: bool,
+    ) -> None:
         refs = tuple([self._find(value, is_users) for value in inputs])
         number = len(self.calls)
         self.calls.append(Call(program, refs, source, is_users))
         if is_users:
             self._users.add(program)
+        sources = [ref for ref in refs if type(ref) is Ref and ref.call == OUTSIDE]
+        if in_gradient:
+            self._differentiated.update(sources)
+        shapes = (
+            () if in_gradient else [self.sources[ref.position].shape for ref in sources if ref in self._differentiated]
+        )
         makes_floats = False
         for position, array in enumerate(outputs):
             ref = self._refs[id(array)] = Ref(number, position)
@@ -84,6 +100,8 @@ class Tape:
                 makes_floats = True
                 self._held[ref] = array
                 self._bytes += array.nbytes
+                if array.shape in shapes:
+                    self._successors[ref] = array
         for ref in refs if makes_floats else ():
             if type(ref) is Ref and ref in self._held and not self._is_for_the_program(ref):
                 self._bytes -= self._held.pop(ref).nbytes
@@ -92,10 +110,15 @@ class Tape:
         self.has_gradient = True
         self._limits = _MAX_CALLS + _UPDATE_ROOM * len(self.calls), _MAX_BYTES + _UPDATE_ROOM * self._bytes
 
-    def close(self) -> dict[Ref, Any]:
-        """The results that outlive the tape, or that only the host has read. The tape lets go of them."""
+    def close(self, at_end: bool) -> dict[Ref, Any]:
+        """The results that outlive the tape, or that only the host has read. The tape lets go of them.
+
+        At the end, the program may have dropped its last weights already. Then the likely ones are kept for it.
+        """
+        if not at_end:
+            self._successors = {}
         alive = {ref: array for ref, weak in self._outputs.items() if (array := weak()) is not None}
-        self._refs, self._outputs, self._held = {}, {}, {}
+        self._refs, self._outputs, self._held, self._successors = {}, {}, {}, {}
         return {ref: array for ref, array in alive.items() if type(array) is ArrayImpl and not array.is_deleted()}
 
     def wiring(self) -> Hashable:

@@ -1,0 +1,145 @@
+"""A healthy run is left alone: the same bits, no finding, no extra compilation, and no waiting."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import whynan
+from support.jax_training import STEPS, STYLES, batches, start, update
+
+
+def squared_error(p, x):
+    return jnp.mean((jnp.tanh(x @ p["w"] + p["b"]) - x[:, :3]) ** 2)
+
+
+def bits(tree):
+    return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_results_keep_their_bits_and_updates_are_counted(style):
+    plain = STYLES[style](squared_error, batches())
+    with whynan.watch() as run:
+        watched = STYLES[style](squared_error, batches())
+    assert bits(watched) == bits(plain)
+    assert (run.findings, run.steps) == ([], 1 if style == "while" else STEPS)
+
+
+def test_a_step_that_ran_before_the_block_is_watched_and_never_compiled_again():
+    step = jax.jit(lambda p, x: update(squared_error, optax.sgd(0.1), p, optax.sgd(0.1).init(p), x)[0])
+    params, compiles = step(step(start(), batches()[0]), batches()[0]), []
+
+    def listen(event, seconds, **_):
+        compiles.extend([event] * event.endswith(("backend_compile_duration", "jaxpr_trace_duration")))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        with whynan.watch() as run:
+            for x in batches():
+                params = step(params, x)
+        step(params, batches()[0])
+        assert (run.steps, compiles) == (STEPS, [])
+        step(params, batches()[0, :2])
+        assert compiles
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_the_call_returns_before_the_step_has_finished():
+    @jax.jit
+    def step(w, x):
+        def loss(w):
+            return jax.lax.fori_loop(0, 30, lambda _, h: jnp.tanh(h @ w), x).mean()
+
+        return w - 0.1 * jax.grad(loss)(w)
+
+    w = x = jnp.eye(256)
+    with whynan.watch() as run:
+        running = [not (w := step(w, x)).is_ready() for _ in range(4)]
+    assert any(running[1:])
+    assert run.steps == 4
+
+
+def test_old_weights_are_let_go_although_the_program_keeps_a_nan_from_every_step():
+    @jax.jit
+    def step(w, x):
+        recall = (x > 9).sum(0) / (x > 9).sum(0)
+        return w - 0.1 * jax.grad(lambda w: jnp.mean((x @ w) ** 2))(w), recall
+
+    w, kept, weights = jnp.ones(4), [], []
+    with whynan.watch() as run:
+        for x in [*batches()] * 5:
+            w, recall = step(w, x)
+            kept.append(recall * w[0])
+            weights.append(weakref.ref(w))
+        gc.collect()
+        assert sum(weak() is not None for weak in weights) <= 12
+    assert np.isnan(kept).all()
+    assert run.findings == []
+
+
+def test_log_probabilities_may_be_trained_at_minus_infinity():
+    params = start() | {"b": jnp.array([0.0, -jnp.inf, 0.0])}
+    with whynan.watch() as run:
+        trained = STYLES["jit"](
+            lambda p, x: -jax.nn.log_softmax(x @ p["w"] + p["b"])[:, 0].mean(), batches(), None, params
+        )
+    assert (run.findings, trained["b"][1]) == ([], -np.inf)
+
+
+def test_a_history_that_starts_as_nan_and_an_overflowing_perplexity_are_no_symptoms():
+    @jax.jit
+    def step(w, history, number, x):
+        loss, gradient = jax.value_and_grad(lambda w: 100 + jnp.mean((x @ w) ** 2))(w)
+        return w - 0.01 * gradient, history.at[number].set(loss), jnp.exp(loss)
+
+    w, history = jnp.ones(4), jnp.full(STEPS + 1, jnp.nan)
+    with whynan.watch() as run:
+        for number, x in enumerate(batches()):
+            w, history, perplexity = step(w, history, number, x)
+    assert (run.findings, run.steps, perplexity) == ([], STEPS, np.inf)
+
+
+@pytest.mark.parametrize("style", ["jit", "split"])
+def test_an_optimizer_that_drops_bad_gradients_is_left_to_it(style):
+    def length(p, x):
+        return jnp.linalg.norm(x @ p["w"], axis=1).mean()
+
+    with whynan.watch() as run:
+        STYLES[style](length, batches(0.0), optax.apply_if_finite(optax.sgd(0.1), 5))
+    assert (run.findings, run.steps) == ([], STEPS)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_metrics_of_absent_classes_and_missing_labels_are_no_symptoms(wrap):
+    @wrap
+    def evaluate(p, x, labels, targets):
+        logits = jnp.where(jnp.arange(3) < 2, x @ p["w"], -jnp.inf)
+        classes = jax.nn.one_hot(labels, 3)
+        recall = ((logits.argmax(1) == labels) @ classes) / classes.sum(0)
+        class_loss = (logits[:, 0] @ classes) / classes.sum(0)
+        errors = logits[:, 0] - targets
+        return logits, recall, recall[2], class_loss, errors, jnp.nanmean(errors**2)
+
+    with whynan.watch() as run:
+        params = STYLES["jit"](squared_error, batches())
+        results = evaluate(params, batches()[0], np.arange(8) % 2, np.r_[np.ones(7), np.nan])
+    assert [bool(np.isfinite(result).all()) for result in results] == [False] * 5 + [True]
+    assert run.findings == []
+
+
+def test_prints_inside_a_step_happen_once_although_it_is_replayed(capsys):
+    def noisy(p, x):
+        jax.debug.print("in the step")
+        return jnp.log(x @ p["w"]).mean()
+
+    with whynan.watch("continue") as run:
+        STYLES["jit"](noisy, batches(0.0))
+    jax.effects_barrier()
+    assert [finding.cause for finding in run.findings] == ["log-of-zero"]
+    assert capsys.readouterr().out.count("in the step") == STEPS

@@ -1,0 +1,71 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import whynan
+from support.jax_training import BAD_STEP, STEPS, STYLES, batches, start, update
+from whynan.errors import InputError
+
+
+def log_loss(p, x):
+    return jnp.log(x @ p["w"]).mean() + (p["b"] - 1).sum() ** 2
+
+
+def same(one, other):
+    return all(jax.tree.leaves(jax.tree.map(np.array_equal, one, other)))
+
+
+@pytest.mark.parametrize("style", ["jit", "donated", "eager", "split", "grad_of_jit"])
+def test_skip_ends_where_a_run_without_the_batch_does(style):
+    expected = STYLES[style](log_loss, np.delete(batches(), BAD_STEP, axis=0))
+    with whynan.watch("skip") as run:
+        params = STYLES[style](log_loss, batches(0.0))
+    assert same(params, expected)
+    assert (run.steps, [(f.cause, f.action) for f in run.findings]) == (STEPS - 1, [("log-of-zero", "skip")])
+
+
+def test_skip_lets_the_random_key_move_on():
+    @jax.jit
+    def step(w, key):
+        key, drawn = jax.random.split(key)
+        return w - 0.01 * jax.grad(lambda w: jnp.sqrt(w * jax.random.normal(drawn)))(w), key
+
+    w, key = jnp.array(1.0), jax.random.key(0)
+    with whynan.watch("skip") as run:
+        for _ in range(20):
+            w, key = step(w, key)
+    assert np.isfinite(w)
+    assert run.steps > 3 < run.findings[0].count == 20 - run.steps
+
+
+def test_skip_stops_when_the_failure_is_inside_a_compiled_loop():
+    with pytest.raises(whynan.NonFiniteError) as raised, whynan.watch("skip"):
+        STYLES["scan"](log_loss, batches(0.0))
+    assert "cannot skip" in raised.value.finding.notes[-1]
+
+
+def test_continue_changes_nothing_and_reports_the_origin_once():
+    with whynan.watch("continue") as run:
+        params = STYLES["jit"](log_loss, batches(0.0))
+    assert np.isnan(params["w"]).all()
+    assert [(f.cause, f.step, f.count) for f in run.findings] == [("log-of-zero", BAD_STEP, STEPS - BAD_STEP)]
+
+
+@pytest.mark.parametrize("steps", [BAD_STEP + 1, STEPS])
+def test_stop_leaves_the_program_with_the_last_sound_state_even_if_donated(steps):
+    optimizer = optax.adam(1e-2)
+    step = jax.jit(lambda *args: update(log_loss, optimizer, *args), donate_argnums=(0, 1))
+    params, state = start(), optimizer.init(start())
+    with pytest.raises(whynan.NonFiniteError), whynan.watch():
+        for x in batches(0.0)[:steps]:
+            params, state, _ = step(params, state, x)
+    assert same(params, STYLES["jit"](log_loss, batches()[:BAD_STEP]))
+    assert state[0].count == BAD_STEP
+
+
+@pytest.mark.parametrize("policy", ["sanitize", "rollback"])
+def test_a_policy_that_needs_more_is_refused(policy):
+    with pytest.raises(InputError, match="stop, skip, continue"), whynan.watch(policy):
+        STYLES["jit"](log_loss, batches())
