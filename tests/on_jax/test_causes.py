@@ -9,9 +9,9 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from support.jax_training import BAD_STEP, STYLES, batches
 
 import whynan
-from support.jax_training import BAD_STEP, STYLES, batches
 
 FAULTS = {}
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from support.jax_training import STEPS, STYLES, batches, start, update
 
 import whynan
-from support.jax_training import STEPS, STYLES, batches, start, update
 
 
 def squared_error(p, x):

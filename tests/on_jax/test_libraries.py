@@ -10,10 +10,10 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-
-import whynan
 from support.jax_training import BAD_STEP, STEPS, batches, blame
 from support.programs import execute, write_script
+
+import whynan
 
 pytestmark = pytest.mark.slow
 

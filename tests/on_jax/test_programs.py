@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from support.jax_training import BAD_STEP, STEPS, STYLES, batches, blame, start
 
 import whynan
-from support.jax_training import BAD_STEP, STEPS, STYLES, batches, blame, start
 
 EAGER_AND_JIT = pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
 
@@ -19,7 +19,7 @@ def squares(p, x):
 @pytest.mark.parametrize("style", ["jit", "split"])
 def test_adam_with_no_epsilon_divides_by_zero(style):
     with blame("optimizer-epsilon", "update", 0, marked=False):
-        STYLES[style](lambda p, x: (x @ p["w"]).mean(), batches(), optax.adam(1e-3, eps=0.0))
+        STYLES[style](lambda p, x: (x @ p["w"])[:, 0].mean(), batches(), optax.adam(1e-3, eps=0.0))
 
 
 @EAGER_AND_JIT
@@ -149,9 +149,8 @@ def test_epochs_of_batches_in_one_compiled_call_with_random_keys():
         def step(carry, x):
             w, key = carry
             key, noise = jax.random.split(key)
-            gradient = jax.grad(lambda w: jnp.sqrt(x @ (w + 0.01 * jax.random.normal(noise, w.shape))).sum())(
-                w
-            )  # ORIGIN
+            shake = 0.01 * jax.random.normal(noise, w.shape)
+            gradient = jax.grad(lambda w: jnp.sqrt(x @ (w + shake)).sum())(w)  # ORIGIN
             return (w - 1e-3 * gradient, key), None
 
         return jax.lax.scan(lambda carry, epoch: jax.lax.scan(step, carry, epoch), (w, key), data)[0][0]

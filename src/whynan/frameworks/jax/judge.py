@@ -36,6 +36,7 @@ class Judge:
         self._origins = Origins()
         self._inquest = Inquest(session, self._origins, self._count)
         self._weights: list[weakref.ref[Any]] = []
+        self._shapes: list[tuple[int, ...]] = []
         self._previous: list[tuple[weakref.ref[Any], Any, int]] = []  # a result, with its program and position
         self._harmless: set[Hashable] = set()
         self._diagnoses: Counter[Hashable] = Counter()
@@ -59,7 +60,7 @@ class Judge:
         plan, first = outcome.plan, self._session.steps
         if plan.weights:
             self._weights = [weakref.ref(outcome.results[index]) for index in plan.weights]
-            self._session.history.layers = plan.names
+            self._shapes, self._session.history.layers = plan.shapes, plan.names
         if outcome.bad:
             unapplied = () if plan.weights or plan.may_overflow else ("gradient", "state")
             failed = outcome.failed("loss", "weight", *unapplied)
@@ -245,8 +246,18 @@ class Judge:
             self._origins.add(outcome.results[index], outcome.tape, outcome.refs[index], max(step, 0), weights)
 
     def _weight_positions(self, outcome: Outcome) -> frozenset[int]:
+        """The sources that are the trained weights, or else a whole set of their shapes: a copy, cast or average."""
+        sources = outcome.tape.sources
         trained = {id(array) for weak in self._weights if (array := weak()) is not None}
-        return frozenset(position for position, source in enumerate(outcome.tape.sources) if id(source) in trained)
+        same = frozenset(position for position, source in enumerate(sources) if id(source) in trained)
+        if same or sum(len(shape) for shape in self._shapes) < 2:  # one vector is too easily mistaken
+            return same
+        wanted, alike = Counter(self._shapes), set()
+        for position, source in enumerate(sources):
+            if hasattr(source, "dtype") and arrays.is_float(source.dtype) and wanted[source.shape]:
+                wanted[source.shape] -= 1
+                alike.add(position)
+        return frozenset(() if wanted.total() else alike)
 
     def _dismiss(self, keys: list[Any]) -> None:
         if len(self._harmless) > _REMEMBERED:

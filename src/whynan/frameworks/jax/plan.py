@@ -32,6 +32,7 @@ class Plan:
     checked: list[int] = field(default_factory=list)  # the results that are read after each step
     weights: list[int] = field(default_factory=list)
     names: list[str] = field(default_factory=list)  # of the weights
+    shapes: list[tuple[int, ...]] = field(default_factory=list)  # of the weights
     loss: int | None = None  # the result that stands for the loss in the history
     updates: int = 0
     may_overflow: bool = False  # a loss scale may be at work, so that gradients are allowed to overflow
@@ -101,6 +102,7 @@ def _name_state(plan: Plan, passes: Passes, results: list[Value | None]) -> None
         for value, position in positions.items()
         if isinstance(value, Value) and value.source
     }
+    plan.shapes = [value.shape for index in plan.weights if (value := results[index])]
     plan.names = [names[plan.replaces[index]] or f"weight {number}" for number, index in enumerate(plan.weights)]
 
 
@@ -117,11 +119,7 @@ def _near(start: Value) -> dict[Value, int]:
 
 
 def _may_carry_state(node: Node) -> bool:
-    return (
-        node.place.outer_pass != "transpose"
-        and node.name != "conv"
-        and not (node.name == "matmul" and node.place.derivatives)
-    )
+    return node.place.outer_pass != "transpose" and node.name not in ("matmul", "conv", "sum")
 
 
 def _find_differentiated(plan: Plan, passes: Passes) -> None:
