@@ -120,7 +120,8 @@ def with_pmap(data):
 data = np.random.default_rng(0).uniform(1, 2, (4, 8, 4)).astype(np.float32)
 spoiled = data.copy()
 spoiled[2, 5] = 0
-for train in on_mesh(AxisType.Auto, jax.jit), on_mesh(AxisType.Explicit, jax.jit), on_mesh(AxisType.Auto, by_shard), with_pmap:
+jitted = [on_mesh(kind, jax.jit) for kind in (AxisType.Auto, AxisType.Explicit)]
+for train in *jitted, on_mesh(AxisType.Auto, by_shard), with_pmap:
     with whynan.watch() as run:
         healthy = train(data)
     assert np.array_equal(healthy, train(data)) and run.steps == 4
