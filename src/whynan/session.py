@@ -51,6 +51,7 @@ class Session:
         self.report = Report()
         self.history = History()
         self.rank: int | None = None
+        self.ending = False  # the program is over, so a stop has nothing left to raise into
         # Adapters' hooks on each new finding, such as naming the NumPy line that made a bad input.
         self.annotators: list[Callable[[Finding], None]] = []
         self.debugger: Callable[[Diagnosis], None] | None = None
@@ -103,11 +104,14 @@ class Session:
         except NonFiniteError:
             raise
         except Exception as error:
-            if os.environ.get("WHYNAN_DEBUG"):
-                raise
-            self.warn(f"whynan failed while {doing}, and the program went on: {type(error).__name__}: {error}")
+            self.internal_error(doing, error)
         finally:
             self._local.busy = was_busy
+
+    def internal_error(self, doing: str, error: Exception) -> None:
+        if os.environ.get("WHYNAN_DEBUG"):
+            raise error
+        self.warn(f"whynan failed while {doing}, and the program went on: {type(error).__name__}: {error}")
 
     def examine(self, build: Callable[[], Trace], seen: Finding, *, with_fixes: bool = True) -> Diagnosis:
         """Diagnose a step without reporting it. `seen` is the coarse finding that stands if replay tells nothing."""
@@ -139,6 +143,7 @@ class Session:
             finding.notes.append(f"{self._failures_in_a_row} steps in a row failed, so the run was stopped.")
         if finding.action == "stop":
             self._stop(finding)
+            return "stop"
         self.report.actions[action] = self.report.actions.get(action, 0) + 1
         if finding.count == 1:
             self.flush()
@@ -200,10 +205,12 @@ class Session:
             with self.guard("debugging"):
                 self.debugger(self._latest)
 
-    def _stop(self, finding: Finding) -> NoReturn:
+    def _stop(self, finding: Finding) -> None:
         swallowed, self.report.stopped = self.report.stopped, True
         self.flush()
         self._debug()
+        if self.ending:
+            return
         if not self.exits:
             raise NonFiniteError(finding)
         if swallowed:  # a bare `except` caught the first Stop, and would catch this one

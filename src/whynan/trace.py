@@ -29,6 +29,7 @@ class Source:
     role: Role
     name: str | None = None
     location: Location | None = None  # the line that made or last set it, if that was seen
+    set_at: Location | None = None  # the same, where it is worth a mention but the first use gets the blame
     origin: Finding | None = None  # the diagnosis of its non-finite values, made when they were born
 
 
@@ -79,6 +80,7 @@ class Symptom:
     kind: SymptomKind
     value: Value
     name: str | None = None
+    subject: str | None = None  # what a title calls it, where its kind's usual words do not fit
 
 
 class Tensor(Protocol):

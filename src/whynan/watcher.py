@@ -30,6 +30,7 @@ class Watcher:
 
     def finish(self, error: BaseException | None) -> None:
         """Let the adapters make their last checks. The latest to load goes first, as it builds on the others."""
+        self.session.ending = True
         if not isinstance(error, KeyboardInterrupt | Stop):
             for adapter in reversed(self._adapters):
                 if not self.session.report.stopped:

@@ -92,6 +92,7 @@ class Healer:
         self._suspects = suspects
         self._replace = replace
         self.births: dict[Value, Array] = {}
+        self._born_nan: dict[Value, Array] = {}
         self._deliberate: dict[Value, Array] = {}
 
     def guilty(self) -> Blame:
@@ -122,12 +123,16 @@ class Healer:
             self._deliberate[value] = infinite
         if not born.any():
             return None
-        self.births[value] = born
+        self.births[value], self._born_nan[value] = born, np.isnan(array)
         return self._replace(array, born)
 
     def _run_healing(self, births: set[Value]) -> int | None:
         def heal(value: Value, array: Array) -> Array | None:
-            return self._replace(array, self.births[value] & ~np.isfinite(array)) if value in births else None
+            if value not in births:
+                return None
+            # An element born infinite that is now NaN has been reached by an unhealed birth too.
+            own = np.where(self._born_nan[value], np.isnan(array), np.isinf(array))
+            return self._replace(array, self.births[value] & own)
 
         return self._run(heal)
 

@@ -229,9 +229,12 @@ def optimizer_epsilon(birth: Birth) -> Verdict | None:
             return None
         numbers = [operand for operand in (added.inputs if added else ()) if not isinstance(operand, Value)]
         eps = numbers[0] if eps is None and numbers else eps
-    elif not (op.name == "optimizer_update" or "optimizer" in op.attrs) or op.name in ELEMENTWISE:
-        return None
-    elif _huge_operand(birth) or (eps is not None and eps > float(limits(dtype).smallest_normal)):
+    elif (
+        not (op.name == "optimizer_update" or "optimizer" in op.attrs)
+        or op.name in ELEMENTWISE
+        or _huge_operand(birth)
+        or (eps is not None and eps > float(limits(dtype).smallest_normal))
+    ):
         return None
     who = op.attrs.get("optimizer", "the update")
     why = f"{who} divides by the root of the mean squared gradient plus epsilon, and at {show_index(birth.index)} "

@@ -29,7 +29,8 @@ _PICTURE_SIDE = 48
 def label(array: Array, born: Array) -> str:
     values, count = array[born], int(born.sum())
     kinds = {"NaN": np.isnan(values).any(), "inf": (values == np.inf).any(), "-inf": (values == -np.inf).any()}
-    kind = " or ".join(name for name, present in kinds.items() if present) or "infinite"
+    present = [name for name, found in kinds.items() if found]
+    kind = present[0] if len(present) == 1 else "not finite" if "NaN" in present else "infinite"
     if array.size == 1:
         return f"this is {kind}"
     return f"{count} of {array.size} values {'is' if count == 1 else 'are'} {kind}"
@@ -100,14 +101,15 @@ def pictures(batch: Array, rows: list[int]) -> list[Picture]:
 
 
 def hops(path: list[Value], seen: Survey) -> list[Hop]:
-    """The birth, and each later op where the kind of value or the phase changes."""
+    """The birth, and each later op where it becomes NaN or enters the backward pass."""
     found: list[Hop] = []
     for value in path:
         op, taint = value.producer, seen.taints.get(value)
         if op is None or taint is None:
             continue
         previous = found[-1] if found else None
-        if previous is None or (previous.result == "NaN") != (taint is Taint.NAN) or previous.phase != op.phase:
+        changed = previous is None or (previous.result == "NaN") != (taint is Taint.NAN)
+        if changed or (previous and previous.phase != op.phase == "backward"):
             named = op.forward or op
             found.append(Hop(named.name, taint.value, op.phase, op.location or named.location, named.module))
     return found[:4]
@@ -122,8 +124,8 @@ def reached(trace: Trace, seen: Survey) -> str:
     for kind, noun in _NOUNS.items():
         every = [symptom for symptom in trace.symptoms if symptom.kind == kind and symptom.value in seen.order]
         bad = [symptom for symptom in every if seen.shows(symptom)]
-        if bad and kind in ("loss", "output"):
-            parts.append(f"the {noun}")
+        if bad and (kind in ("loss", "output") or bad[0].subject):
+            parts.append(bad[0].subject or f"the {noun}")
         elif len(bad) == 1 and bad[0].name:
             parts.append(f"the {noun} `{bad[0].name}`" if kind == "weight" else f"the gradient of `{bad[0].name}`")
         elif bad:
@@ -144,4 +146,4 @@ def outcome(symptom: Symptom, seen: Survey) -> str:
         "weight": "the weights",
         "output": "the model's output",
     }
-    return f"made {subjects[symptom.kind]} {kind}"
+    return f"made {symptom.subject or subjects[symptom.kind]} {kind}"

@@ -13,6 +13,7 @@ from whynan.history import History, StepStats
 _LOSS_GROWTH = 50
 _GRADIENT_GROWTH = 1000
 _WEIGHT_GROWTH = 10
+_RUNAWAY = 1e6
 _RECENT_STEPS = 10
 
 Series = list[tuple[int, float]]
@@ -35,7 +36,7 @@ def find_growth(history: History, step: int) -> Growth | None:
         name, series = "loss", loss
     elif _ratio(gradient) >= _GRADIENT_GROWTH and (not weights or _ratio(weights) >= 1.5):
         name, series = "gradient norm", gradient
-    elif _surged(weights) and (len(loss) < 2 or _ratio(loss) >= 2):
+    elif _ran_away(weights) or (_surged(weights) and (len(loss) < 2 or _ratio(loss) >= 2)):
         name, series = "weight norm", weights
     else:
         return None
@@ -79,6 +80,10 @@ def _baseline(series: Series) -> float:
 
 def _ratio(series: Series) -> float:
     return max(value for _, value in series[-3:]) / _baseline(series) if series else 0.0
+
+
+def _ran_away(weights: Series) -> bool:
+    return _ratio(weights) >= _RUNAWAY and weights[-1][1] >= _RUNAWAY
 
 
 def _surged(weights: Series) -> bool:

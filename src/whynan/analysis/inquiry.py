@@ -168,6 +168,8 @@ class Inquiry:
         self.finding.samples = evidence.samples(self.trace, batch, ~np.isfinite(self.arrays[batch]))
         if source.origin:
             return self._adopt(source.origin, use)
+        if source.set_at and source.set_at != self.finding.location:
+            self.finding.related.append(Related("it is already in the data", source.set_at))
         if source.location:
             self.finding.location, self.finding.library = source.location, None
             self.finding.label = evidence.label(self.arrays[value], born)

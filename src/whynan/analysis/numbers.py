@@ -81,7 +81,9 @@ def show(number: float) -> str:
     if math.isnan(number):
         return "NaN"
     text = f"{number + 0.0:.4g}" if abs(number) < 1e4 or abs(number) >= 1e6 else f"{number:.0f}"
-    return f"{number:.9g}" if abs(float(text)) == 1 != abs(number) else text
+    if abs(float(text)) == 1 != abs(number):
+        return f"{number:.9g}" if abs(abs(number) - 1) > 1e-8 else repr(number)
+    return text
 
 
 def show_index(index: Index) -> str:

@@ -15,7 +15,7 @@ from whynan.trace import Op, Value
 from whynan.vocabulary import MOVES
 
 if TYPE_CHECKING:
-    from whynan.trace import Array
+    pass
 
 _MAX_HOPS = 12
 
@@ -127,9 +127,9 @@ def _sum_of_two(point: Birth, where: str) -> _Step:
     if left is None or right is None:
         return _Step()
     tensors = [i for i in (0, 1) if _is_computed(point.op.inputs[i])]
-    if point.result == 0 and left == right == 0:
+    if point.result == 0 and left == right == 0 and (len(tensors) == 1 or point.op.name == "add"):
         return _follow(point, (tensors or [0])[0])
-    if point.result == 0 and 0 in (left, right):
+    if point.result == 0 and (left == 0) != (right == 0):
         lost = f"The {show(left or right)} added{where} is 0 in {point.value.dtype}."
         return _follow(point, int(right == 0), lost)
     if point.result == 0:
@@ -193,9 +193,9 @@ def _layer(point: Birth, where: str) -> _Step:
     op = point.op
     peaks = [peak(point.arrays[value]) for value in op.operands if value in point.arrays and is_float(value.dtype)]
     name = f"`{op.module}`" if op.module else f"the {op.name}"
-    if abs(point.result) > 10 and peaks:
+    if peaks and min(abs(point.result), max(peaks)) > 10:
         return _Step(f"It is an output of {name}{where}, whose operands reach {show(max(peaks))}.")
-    return _Step(f"It is an output of {name}{where}, which nothing keeps in range.")
+    return _Step(f"It is an output of {name}{where}" + (", which nothing keeps in range." if point.result else "."))
 
 
 def _other(point: Birth, where: str) -> _Step:

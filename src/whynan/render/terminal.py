@@ -28,7 +28,7 @@ def print_report(report: Report, file: TextIO) -> None:
     for finding in report.findings:
         print_finding(finding, file)
     if not report.findings and report.watched:
-        print(f"No finding in {report.steps} steps.", file=file)
+        print(f"No finding. Watched: {printable(', '.join(report.watched))}.", file=file)
     for line in closing_lines(report):
         print(line, file=file)
 

@@ -1,0 +1,238 @@
+"""Every hook into PyTorch, and the checks that are due when the program ends."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from whynan.frameworks import Adapter
+from whynan.frameworks.torch import private
+from whynan.frameworks.torch.monitor import Monitor
+from whynan.frameworks.torch.scaler import Scaling
+from whynan.frameworks.torch.sites import site_of
+from whynan.frameworks.torch.snapshot import parameters_of
+from whynan.session import Session
+
+current: Monitor | None = None
+
+
+def install(session: Session) -> Adapter:
+    return _TorchAdapter(session)
+
+
+class _TorchAdapter(Adapter):
+    def __init__(self, session: Session) -> None:
+        global current
+        super().__init__()
+        self._monitor = current = monitor = Monitor(session)
+        self._scaling = Scaling(monitor)
+        self.on_remove(monitor.stand_down)
+        self._wrap(torch.nn.Module, private.MODULE_CALL, _module_call)
+        self._wrap(torch.nn.Module, "zero_grad", _zero_grad)
+        self._wrap(Optimizer, "zero_grad", _zero_grad)
+        self._wrap(Optimizer, "__init__", _optimizer_init)
+        self._wrap(torch, "compile", _compile)
+        self._wrap(torch.overrides, "has_torch_function", _has_torch_function)
+        self._wrap(torch.utils, "swap_tensors", _swap_tensors)
+        apply = vars(torch.autograd.Function)["apply"].__func__
+        self.patch(torch.autograd.Function, "apply", classmethod(_function_apply(monitor, apply)))
+        for name in ("scale", "step", "update"):
+            self._wrap(torch.amp.GradScaler, name, functools.partial(_through, getattr(self._scaling, name)))
+        self.on_remove(register_optimizer_step_pre_hook(monitor.updates.before_step).remove)
+        self.on_remove(register_optimizer_step_post_hook(monitor.updates.after_step).remove)
+        monitor.recorder().attach()
+
+    def _wrap(self, owner: Any, name: str, make: Callable[[Monitor, Any], Callable[..., Any]]) -> None:
+        original = getattr(owner, name)
+        wrapper = make(self._monitor, original)
+        private.never_compile(wrapper)
+        self.patch(owner, name, functools.wraps(original)(wrapper))
+
+    def finish(self, error: BaseException | None) -> None:
+        monitor = self._monitor
+        recorder = monitor.recorder()
+        recorder.detach()
+        recorder.paused = True
+        if error is not None and self._scaling.error and self._scaling.error[0] is error:
+            monitor.session.ended_on(self._scaling.error[1])
+            return
+        if error is not None:
+            self._explain(error)
+        if not monitor.session.report.stopped and (error is None or isinstance(error, SystemExit)):
+            if monitor.hand_update:
+                monitor.hand_updates.end(recorder)
+            monitor.losses.check_pending(recorder, ending=True)
+
+    def _explain(self, error: BaseException) -> None:
+        from whynan.frameworks.torch.crashes import suspects
+
+        monitor = self._monitor
+        recorder = monitor.recorder()
+        marks = [("exception", packed, None) for packed in suspects(recorder, error)]
+        if marks:
+            failure = monitor.failure(recorder, marks=marks)
+            diagnosis = monitor.examine(failure, f"the program ended on {type(error).__name__}")
+            if diagnosis.born is not None:
+                monitor.announce()
+                diagnosis.finding.notes.append("the error above is only where the value was noticed.")
+                monitor.session.ended_on(diagnosis.finding)
+
+
+def _module_call(monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:
+    local, scripted = monitor.local, torch.jit.ScriptModule
+
+    def call(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(self, *args, **kwargs)
+        recorder = getattr(local, "recorder", None) or monitor.recorder()
+        outer = recorder.module
+        if recorder.paused or (outer is None and (private.in_backward() or not monitor.active)):
+            return original(self, *args, **kwargs)
+        if outer is None:
+            monitor.enter_model(recorder, self, args, kwargs)
+        recorder.module = self
+        try:
+            eager = private.uncompiled(self)
+            if eager is None and not isinstance(self, scripted):
+                result = original(self, *args, **kwargs)
+            else:
+                replayed = self if eager is None else eager
+                result = recorder.record_whole(replayed.__call__, functools.partial(original, self), args, kwargs)
+        finally:
+            recorder.module = outer
+        if outer is None and not (self.training and torch.is_grad_enabled()):
+            monitor.evaluation.after_model(recorder, self, result)
+        return result
+
+    return call
+
+
+def _function_apply(monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:
+    """A function mode sees the ops inside a custom Function, but not that it has a backward of its own."""
+
+    @functools.wraps(original)
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(cls, *args, **kwargs)
+        recorder = monitor.recorder()
+        if recorder.paused or not recorder.attached or private.in_backward():
+            return original(cls, *args, **kwargs)
+        bound = functools.partial(original, cls)
+        return recorder.record_whole(bound, bound, args, kwargs)
+
+    private.never_compile(apply)
+    return apply
+
+
+def _compile(monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled code runs unrecorded and at full speed. A replay runs the Python that it was compiled from."""
+
+    def compile(model: Any = None, **options: Any) -> Any:
+        if model is None:
+            return functools.partial(compile, **options)
+        compiled = original(model, **options)
+        if isinstance(model, torch.nn.Module | type):
+            return compiled
+
+        @functools.wraps(compiled)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return compiled(*args, **kwargs)
+            recorder = monitor.recorder()
+            if monitor.session.busy:
+                return model(*args, **kwargs)
+            if recorder.paused or not recorder.attached or private.in_backward():
+                return compiled(*args, **kwargs)
+            return recorder.record_whole(model, compiled, args, kwargs)
+
+        private.never_compile(call)
+        return call
+
+    return compile
+
+
+def _zero_grad(monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:
+    def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(self, *args, **kwargs)
+        recorder = monitor.recorder()
+        if recorder.paused:
+            return original(self, *args, **kwargs)
+        if recorder.tape.backwards and not monitor.hand_update:
+            with monitor.working(recorder, "recording zero_grad"):
+                weights = parameters_of(self) if isinstance(self, Optimizer) else self.parameters()
+                monitor.losses.gradients_cleared(recorder, weights)
+        was_attached = recorder.detach()
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            if was_attached:
+                recorder.attach()
+
+    return zero_grad
+
+
+def _optimizer_init(monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:
+    def __init__(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        with monitor.session.guard("noting a new optimizer"):
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is self:
+                frame = frame.f_back
+            monitor.updates.created_at[self] = site_of(frame)
+
+    return __init__
+
+
+def _has_torch_function(monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:
+    """The Transformer layers leave their fast path under any function mode, and that would change their bits."""
+
+    def has_torch_function(arguments: Any) -> bool:
+        if is_dynamo_compiling() or not sys._getframe(1).f_globals.get("__name__", "").startswith("torch.nn.modules"):
+            return original(arguments)
+        recorder = monitor.recorder()
+        was_attached = recorder.detach()
+        try:
+            return original(arguments)
+        finally:
+            if was_attached:
+                recorder.attach()
+
+    return has_torch_function
+
+
+def _swap_tensors(monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:
+    def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+        monitor.recorder().cut(keep=False)  # it refuses a tensor that the tape refers to
+        original(first, second)
+
+    return swap_tensors
+
+
+def _through(method: Callable[..., Any], monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not monitor.active:
+            return original(*args, **kwargs)
+        return method(original, *args, **kwargs)
+
+    return wrapper
+
+
+def _after_fork() -> None:
+    """A DataLoader worker inherits the mode, and has no steps to check."""
+    loader = os.path.join("utils", "data", "dataloader.py")
+    if current and any(frame.f_code.co_filename.endswith(loader) for frame, _ in traceback.walk_stack(None)):
+        current.stand_down()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

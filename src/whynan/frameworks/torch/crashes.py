@@ -1,0 +1,101 @@
+"""Whether the exception that ends the program is owed to a non-finite value."""
+
+from __future__ import annotations
+
+import dis
+import traceback
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from whynan.frameworks.torch import kinds
+from whynan.frameworks.torch.tape import Call, Made, Tape
+from whynan.frameworks.torch.tensors import is_finite, is_readable, map_nested, tensors_in
+from whynan.frameworks.torch.trace import plain_pytorch
+from whynan.vocabulary import names
+
+if TYPE_CHECKING:
+    from whynan.frameworks.torch.recorder import Recorder
+
+_RECENT_CALLS = 24
+_TEST_DEPTH = 6
+_RAISE = dis.opmap["RAISE_VARARGS"]
+
+
+def suspects(recorder: Recorder, error: BaseException) -> list[Any]:
+    """The packed tensors that the error may be about. A replay shows whether any of them is non-finite."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and len(chain) < 8:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    if recorder.failure and recorder.failure[0] in map(id, chain):
+        return recorder.tape.pack(_rejected_arguments(*recorder.failure[1:]))
+    return next(filter(None, (_just_tested(recorder.tape, link) for link in chain)), [])
+
+
+def _rejected_arguments(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The non-finite arguments of a call that failed, if it succeeds once they are finite."""
+    spoiled = [tensor for tensor in tensors_in((args, kwargs)) if is_readable(tensor) and not is_finite(tensor)]
+    if not spoiled:
+        return []
+    for heal in (lambda t: t.nan_to_num(0.5, 1.0, 0.0), _identity_like):
+        with plain_pytorch():
+            args_now, kwargs_now = map_nested(
+                (args, kwargs or {}), torch.Tensor, lambda t, heal=heal: heal(t) if not is_finite(t) else t.clone()
+            )
+            try:
+                func(*args_now, **kwargs_now)
+            except Exception:
+                continue
+        return spoiled
+    return []
+
+
+def _identity_like(tensor: torch.Tensor) -> torch.Tensor:
+    """What a matrix factorisation accepts."""
+    if tensor.dim() < 2:
+        return torch.ones_like(tensor)
+    return torch.eye(*tensor.shape[-2:], dtype=tensor.dtype, device=tensor.device).expand_as(tensor).clone()
+
+
+def _just_tested(tape: Tape, error: BaseException) -> list[Any]:
+    """What the program read out of PyTorch right before it raised or asserted."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None:
+        return []
+    on_purpose = last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE
+    converted = isinstance(error, ValueError | OverflowError) and "cannot convert float" in str(error)
+    if not (on_purpose or converted or (isinstance(error, SystemExit) and error.code not in (0, None))):
+        return []
+    in_traceback = {id(frame.f_code) for frame in frames}
+    calls = [Call(*call) for call in tape.calls[-_RECENT_CALLS:]]
+    makers = {id(made): call for call in calls for made in _outputs(call)}
+    for call in reversed(calls):
+        site: Any = call.site
+        if call.kind & kinds.READS_OUT and call.args and (id(site[0]) in in_traceback or id(site[2]) in in_traceback):
+            return _tested_values(call.args[0], makers, _TEST_DEPTH)
+        if call.module is not None or call.kind & kinds.BACKWARD:
+            break
+    return []
+
+
+def _outputs(call: Call) -> list[Any]:
+    return call.outputs if isinstance(call.outputs, list) else [call.outputs]
+
+
+def _tested_values(packed: Any, makers: dict[int, Call], depth: int) -> list[Any]:
+    maker = makers.get(id(packed))
+    if maker is None or not depth or kinds.name_of(maker.func).strip("_") not in _PREDICATES:
+        return [packed]
+    operands = [arg for arg in maker.args if isinstance(arg, Made | torch.Tensor)]
+    return [value for operand in operands for value in _tested_values(operand, makers, depth - 1)]
+
+
+_PREDICATES = names(
+    "isnan isinf isfinite isclose eq ne ge gt le lt all any is_all_true is_any_true and or invert logical_and "
+    "logical_or logical_not bitwise_not bitwise_and bitwise_or reshape sum cpu"
+)

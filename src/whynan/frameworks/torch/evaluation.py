@@ -1,0 +1,77 @@
+"""Symptoms where no update follows: a NaN in the model's output, or a loss that is not finite."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from whynan.frameworks.torch import private
+from whynan.frameworks.torch.losses import NOT_FINITE
+from whynan.frameworks.torch.sites import Site, locations
+from whynan.frameworks.torch.tensors import has_nan, is_finite, is_readable, norms, tensors_in
+
+if TYPE_CHECKING:
+    from whynan.diagnosis import Diagnosis
+    from whynan.frameworks.torch.monitor import Monitor
+    from whynan.frameworks.torch.recorder import Recorder
+
+_MAX_OUTPUTS = 4  # the rest are hidden states and caches
+_MAX_METRIC_SITES = 1000
+
+
+class Evaluation:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._metric_sites: set[Site] = set()
+        self._reported: Any = None  # the tape whose fault is known already
+
+    def before_model(self, recorder: Recorder, module: torch.nn.Module) -> None:
+        """With no updates to mark the steps, each call of the model begins one."""
+        tape = recorder.tape
+        if not tape.model_calls or tape.backwards or (torch.is_grad_enabled() and module.training):
+            return
+        with private.functions_unhooked():
+            if not tape.awaits_backward():
+                recorder.cut()
+
+    def after_model(self, recorder: Recorder, module: torch.nn.Module, result: Any) -> None:
+        monitor = self._monitor
+        with monitor.working(recorder, "checking the model's output"):
+            if private.is_transforming() or next(module.parameters(), None) is None:
+                return
+            outputs = list(itertools.islice(filter(is_readable, tensors_in(result)), _MAX_OUTPUTS))
+            suspects = [t for t, norm in zip(outputs, norms(outputs), strict=True) if not math.isfinite(norm)]
+            marks = [("output", recorder.tape.pack(tensor), None) for tensor in suspects if has_nan(tensor)]
+            if marks and not monitor.updates.counted_as_aftermath():
+                self._reported = recorder.tape
+                monitor.report_only(monitor.failure(recorder, marks=marks), "the model's output holds NaN")
+
+    def after_loss(self, recorder: Recorder, loss: Any, site: Site) -> None:
+        if is_readable(loss) and loss.numel() == 1 and not is_finite(loss):
+            self._judge(recorder, loss, site, from_loss_function=True)
+
+    def after_read(self, recorder: Recorder, tensor: torch.Tensor, number: Any, site: Site) -> None:
+        if isinstance(number, float) and not math.isfinite(number) and recorder.tape.pack(tensor) is not tensor:
+            self._judge(recorder, tensor, site, from_loss_function=False)
+
+    def _judge(self, recorder: Recorder, tensor: torch.Tensor, site: Site, from_loss_function: bool) -> None:
+        monitor, tape = self._monitor, recorder.tape
+        if site in self._metric_sites or tape is self._reported or tape.backwards:
+            return
+
+        def is_loss(diagnosis: Diagnosis) -> bool:
+            from whynan.analysis.relevance import is_evaluation_loss
+
+            if is_evaluation_loss(diagnosis, locations(site)[0], from_loss_function):
+                self._reported = tape
+            else:
+                self._metric_sites.add(site)
+            return self._reported is tape
+
+        if len(self._metric_sites) < _MAX_METRIC_SITES and not monitor.updates.counted_as_aftermath():
+            monitor.report_only(
+                monitor.failure(recorder, marks=[("loss", tape.pack(tensor), None)]), NOT_FINITE, is_loss
+            )

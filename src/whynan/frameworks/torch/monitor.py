@@ -1,0 +1,201 @@
+"""Ties each thread's recorder to the checks, and takes a tripped step to the session."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from whynan.finding import Finding
+from whynan.frameworks.torch import kinds, private
+from whynan.frameworks.torch.evaluation import Evaluation
+from whynan.frameworks.torch.hand_updates import HandUpdates
+from whynan.frameworks.torch.losses import Losses
+from whynan.frameworks.torch.origins import Origins
+from whynan.frameworks.torch.recorder import Recorder, written_tensors
+from whynan.frameworks.torch.recovery import Recovery
+from whynan.frameworks.torch.sites import Site
+from whynan.frameworks.torch.tensors import PLAIN, has_graph, is_trainable, tensors_in
+from whynan.frameworks.torch.updates import Updates
+from whynan.session import Session
+from whynan.source import here
+
+if TYPE_CHECKING:
+    from whynan.diagnosis import Diagnosis
+    from whynan.frameworks.torch.failure import Failure
+
+_SIZE_CHECK_MODEL_CALLS = 64
+
+
+class Monitor:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.active = True
+        self.framework = "torch"  # how advice is spelled
+        self.origins = Origins(session)
+        self.losses = Losses(self)
+        self.recovery = Recovery(session)
+        self.updates = Updates(self)
+        self.hand_updates = HandUpdates(self)
+        self.hand_update = False  # the program is writing to its parameters itself
+        self.evaluation = Evaluation(self)
+        self.recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+        self.local = threading.local()
+        self._announced = False
+
+    def recorder(self) -> Recorder:
+        """This thread's."""
+        recorder = getattr(self.local, "recorder", None)
+        if recorder is None:
+            recorder = self.local.recorder = Recorder(self)
+            self.recorders.add(recorder)
+        return recorder
+
+    def stand_down(self) -> None:
+        """Stop for good. Another thread's mode cannot be popped from here, so it lets calls through."""
+        self.active = False
+        self.recorder().detach()
+        for recorder in self.recorders:
+            recorder.paused = True
+            recorder.cut(keep=False)
+
+    def announce(self) -> None:
+        if not self._announced:
+            self._announced = True
+            self.session.watching("torch")
+
+    @contextlib.contextmanager
+    def working(self, recorder: Recorder, doing: str) -> Iterator[None]:
+        was_paused, recorder.paused = recorder.paused, True
+        try:
+            with self.session.guard(doing):
+                yield
+        finally:
+            recorder.paused = was_paused or not self.active
+
+    def enter_model(self, recorder: Recorder, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        """An outermost module is about to run."""
+        self.announce()
+        recorder.in_setup = False
+        recorder.attach()
+        with self.working(recorder, "recording a model's call"):
+            if self.hand_update:
+                self.hand_updates.end(recorder)
+            if not isinstance(module, private.LOSS_MODULE):
+                self.losses.check_skipped_batch(recorder)
+                self.evaluation.before_model(recorder, module)
+            tape = recorder.tape
+            if id(module) not in tape.roots:
+                tape.roots[id(module)] = module
+                self.recovery.before_model(module)
+            if tape.batch_size is None:
+                with private.functions_unhooked():
+                    tape.batch_size = next((len(t) for t in tensors_in((args, kwargs)) if t.dim()), 0)
+            tape.model_calls += 1
+            if tape.model_calls % _SIZE_CHECK_MODEL_CALLS == 0 and tape.model_calls.bit_count() <= 2:
+                recorder.limit_size()
+
+    def before_write(self, recorder: Recorder, kind: int, args: Any, kwargs: Any, fresh: bool) -> None:
+        tape = recorder.tape
+        if recorder.module is not None and kind & kinds.WRITES and args and _is_activation(args[0]):
+            return  # an activation, as in an in-place ReLU
+        with self.working(recorder, "recording a write"):
+            if private.is_transforming():
+                return
+            for target in written_tensors(kind, args, kwargs):
+                if fresh and kind & kinds.WRITES and not kind & kinds.OVERWRITES:
+                    self.origins.before_write(target)
+                base = None if recorder.in_setup else tape.outside_base(target)
+                if base is None:
+                    continue
+                if is_trainable(base) and recorder.module is None:
+                    self.hand_updates.before_write(recorder, base)
+                    tape = recorder.tape
+                if kind & kinds.NORMALIZES:
+                    tape.statistics.append(target)
+                if kind & kinds.SWAPS_DATA:
+                    tape.save_before_swap(target)
+                else:
+                    tape.save_before_write(target, base)
+
+    def outside_modules(
+        self, recorder: Recorder, func: Any, kind: int, args: Any, kwargs: Any, result: Any, site: Site, fresh: bool
+    ) -> None:
+        """A call outside any module, during the setup, in a line's first step, or during a hand-written update."""
+        made = written_tensors(kind, args, kwargs) if kind & kinds.WRITES else list(tensors_in(result))
+        computes_with_weights = torch.is_grad_enabled() and any(map(has_graph, made))
+        if computes_with_weights:
+            recorder.in_setup = False
+        if (fresh and made and not kind & kinds.OPAQUE) or (computes_with_weights and self.hand_update):
+            with self.working(recorder, "checking a line that runs for the first time"):
+                if computes_with_weights and self.hand_update:
+                    self.hand_updates.end(recorder)
+                if fresh and not kind & (kinds.OPAQUE | kinds.BACKWARD) and not private.is_transforming():
+                    self.origins.check(func, kind, args, kwargs, made, site)
+
+    def after_call(self, recorder: Recorder, kind: int, args: Any, kwargs: Any, result: Any, site: Site) -> None:
+        if kind & kinds.BACKWARD:
+            self.announce()
+        elif (
+            not args
+            or type(args[0]) not in PLAIN
+            or (kind & kinds.LOSS and isinstance(result, torch.Tensor) and result.requires_grad)
+        ):
+            return
+        with self.working(recorder, "checking a result"):
+            if private.is_transforming():
+                return
+            if kind & kinds.BACKWARD:
+                self.losses.after_backward(recorder, args, kwargs, result)
+            elif kind & kinds.ENABLES_GRAD:
+                self.hand_updates.after_requires_grad(recorder, args[0])
+            elif kind & kinds.LOSS:
+                self.evaluation.after_loss(recorder, result, site)
+            elif args[0].numel() == 1 and has_graph(args[0]):
+                self.losses.after_test(recorder, args[0])
+            elif kind & kinds.READS_OUT:
+                self.evaluation.after_read(recorder, args[0], result, site)
+
+    def tape_is_full(self, recorder: Recorder) -> None:
+        with self.working(recorder, "checking a long step"):
+            try:
+                self.losses.check_pending(recorder, ending=False)
+            finally:
+                recorder.cut(keep=False)
+                if torch.utils.data.get_worker_info() is not None:
+                    self.stand_down()
+
+    def failure(self, recorder: Recorder, **symptoms: Any) -> Failure:
+        from whynan.frameworks.torch.failure import Failure
+
+        recorder.include_running_call()
+        return Failure(recorder.tape, self.origins.recall, framework=self.framework, **symptoms)
+
+    def examine(self, failure: Failure, symptom: str, *, with_fixes: bool = True) -> Diagnosis:
+        seen = Finding("unknown", symptom, step=failure.tape.step, location=here(), framework=self.framework)
+        self.session.history.layers = [failure.name_of(w) or name for w, name in self.updates.numbered_weights()]
+        return self.session.examine(failure.trace, seen, with_fixes=with_fixes)
+
+    def diagnose_once(self, failure: Failure, symptom: str, pattern: Hashable) -> tuple[Finding, Hashable]:
+        """The finding, from a diagnosis only if no earlier step failed in the same way."""
+        signature = None
+        if self.session.options.on_nan != "stop":
+            with self.session.guard("comparing the failure with earlier ones"):
+                signature = symptom, pattern, failure.signature()
+        known = self.session.known(signature)
+        return known or self.examine(failure, symptom).finding, signature
+
+    def report_only(self, failure: Failure, symptom: str, accept: Callable[[Diagnosis], bool] | None = None) -> None:
+        """Trip where there is no update to hold back, as in an evaluation."""
+        if accept is None or accept(self.examine(failure, symptom, with_fixes=False)):
+            finding, signature = self.diagnose_once(failure, symptom, None)
+            stops = self.session.options.on_nan == "stop"
+            self.session.trip(finding, action="stop" if stops else "continue", signature=signature)
+
+
+def _is_activation(target: object) -> bool:
+    return isinstance(target, torch.Tensor) and torch.is_grad_enabled() and has_graph(target)

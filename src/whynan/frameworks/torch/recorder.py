@@ -1,0 +1,181 @@
+"""The hot path: a function mode that puts each of one thread's PyTorch calls on the tape."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from whynan.finding import NonFiniteError
+from whynan.frameworks.torch import kinds, private, randomness
+from whynan.frameworks.torch.sites import site_of
+from whynan.frameworks.torch.tape import Made, Tape
+from whynan.frameworks.torch.tensors import tensors_in
+
+if TYPE_CHECKING:
+    from whynan.frameworks.torch.monitor import Monitor
+
+_BEFORE = kinds.WRITES | kinds.NORMALIZES | kinds.SWAPS_DATA
+_AFTER = kinds.BACKWARD | kinds.READS_OUT | kinds.LOSS | kinds.TESTS | kinds.ENABLES_GRAD
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_SIZE_CHECK_CALLS = 4096
+_MAX_CALLS = 200_000
+_MAX_RETAINED_BYTES = 256 * 2**20
+_kinds: dict[Any, int] = {}
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__()
+        self.monitor = monitor
+        self.tape = Tape(monitor.session.steps)
+        self.module: torch.nn.Module | None = None  # the innermost one that is running
+        self.attached = False
+        self.paused = False  # inside a call that is recorded as a whole, or inside whynan's own work
+        self.redoing_update = False
+        self.in_setup = True  # no model has run yet, so there is no step to record
+        self.failure: tuple[int, Any, Any, Any] | None = None  # the id of an exception, and the call that raised it
+        self._next_size_check = _SIZE_CHECK_CALLS
+        self._running: tuple[Any, ...] | None = None
+
+    def attach(self) -> None:
+        if not self.attached:
+            private.add_mode(self)
+            self.attached = True
+
+    def detach(self) -> bool:
+        """Returns whether it was on this thread's stack of modes."""
+        was_on_stack = private.remove_mode(self)
+        self.attached &= not was_on_stack
+        return was_on_stack
+
+    def cut(self, keep: bool = True) -> None:
+        """Start a new tape. The old one is kept for a step, as its results may live on."""
+        old = self.tape
+        old.previous, old.gradients = None, []
+        self.tape = Tape(self.monitor.session.steps, old if keep else None)
+        self.failure = None
+        self.monitor.origins.step_ended()
+        self._next_size_check = _SIZE_CHECK_CALLS
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling() or self.paused:
+            return func(*args, **(kwargs or {}))
+        kind = _kinds.get(func)
+        if kind is None:
+            kind = kinds.classify(func)
+            if len(_kinds) < 10_000:
+                _kinds[func] = kind
+        if kind == kinds.IGNORED:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return self.record(func, kind, args, kwargs)
+
+    def record(self, func: Any, kind: int, args: Any, kwargs: Any, run: Callable[..., Any] | None = None) -> Any:
+        """Make the call, through `run` if that is given, and put it on the tape."""
+        site = site_of(sys._getframe(2))
+        monitor = self.monitor
+        if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")):
+            kind |= kinds.WRITES
+        fresh = self.module is None and monitor.origins.is_fresh(site)
+        if kind & _BEFORE:
+            monitor.before_write(self, kind, args, kwargs, fresh)
+        random_state = randomness.save(args, kwargs) if kind & kinds.RANDOM else None
+        try:
+            result = (run or func)(*args, **kwargs) if kwargs else (run or func)(*args)
+        except Exception as error:
+            self.failure = (id(error), func, args, kwargs)
+            raise
+        try:
+            if self.module is None and (fresh or self.in_setup or monitor.hand_update):
+                monitor.outside_modules(self, func, kind, args, kwargs, result, site, fresh)
+                if self.in_setup and not kind & _AFTER:
+                    return result
+            elif result is None and not kind and len(args) == 1:
+                return result  # asking for a gradient that is not there
+            if kind & kinds.ALLOCATES and not result.numel():
+                return result  # unpickling points such a tensor at a storage, in a call that no mode sees
+
+            tape = self.tape
+            made, packed = tape.made, []
+            for arg in args:
+                if isinstance(arg, Tensor):
+                    reference = made.get(id(arg))
+                    packed.append(reference if reference is not None and reference() is arg else arg)
+                else:
+                    packed.append(tape.pack(arg) if isinstance(arg, list | tuple | dict) else arg)
+            packed_kwargs = tape.pack(kwargs) if kwargs else None
+            if type(result) is Tensor and not (args and result is args[0]):
+                outputs = made[id(result)] = Made(result)
+            else:
+                outputs = tape.register(result, args)
+            if kind & kinds.VIEW and outputs is not None:
+                for output in outputs if type(outputs) is list else (outputs,):
+                    tape.bases[id(output)] = packed[0]
+            autocast = _autocast_state() if private.any_autocast_enabled() else ()
+            grad_enabled = torch.is_grad_enabled()
+            calls = tape.calls
+            calls.append(
+                (func, kind, packed, packed_kwargs, outputs, site, self.module, grad_enabled, autocast, random_state)
+            )
+            if kind & _AFTER:
+                monitor.after_call(self, kind, args, kwargs, result, site)
+            if len(calls) >= self._next_size_check:
+                self.limit_size()
+        except NonFiniteError:
+            raise
+        except Exception as error:
+            monitor.session.internal_error("recording a call", error)
+        return result
+
+    def record_whole(self, replayed: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Record a call whose inside is not recorded. A replay calls `replayed` in place of `run`."""
+
+        def run_unrecorded(*args: Any, **kwargs: Any) -> Any:
+            self.paused, self._running = True, (replayed, args, kwargs, site, randomness.save((), None))
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self.paused, self._running = not self.monitor.active, None
+
+        self.in_setup = False
+        site, tape = site_of(sys._getframe(1)), self.tape
+        was_on_stack = private.remove_mode(self)
+        try:
+            return self.record(replayed, kinds.OPAQUE | kinds.RANDOM, args, kwargs, run_unrecorded)
+        finally:
+            if was_on_stack:
+                private.add_mode(self)
+            if self.tape is not tape:  # a whole training step was inside the call
+                self.cut(keep=False)
+
+    def include_running_call(self) -> None:
+        """Put the call that is recorded as a whole on the tape now, as it has tripped before its end."""
+        if self._running:
+            (func, args, kwargs, site, state), self._running = self._running, None
+            self.tape.add(func, kinds.OPAQUE, args, kwargs, site, state)
+
+    def limit_size(self) -> None:
+        tape = self.tape
+        self._next_size_check = len(tape.calls) + max(_SIZE_CHECK_CALLS, len(tape.calls) // 4)
+        if len(tape.calls) > _MAX_CALLS or tape.retained_bytes() > _MAX_RETAINED_BYTES:
+            self.monitor.tape_is_full(self)
+
+
+def _autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    return tuple([(d, torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d)])
+
+
+def written_tensors(kind: int, args: Any, kwargs: Any) -> list[Tensor]:
+    if kind & kinds.NORMALIZES:
+        return [t for t in (*args[1:], *(kwargs or {}).values()) if isinstance(t, Tensor) and not t.requires_grad]
+    kwargs = kwargs or {}
+    target = kwargs.get("out") if kwargs.get("out") is not None else args[0] if args else kwargs.get("tensor")
+    return list(tensors_in(target))
+
+
+private.never_compile(Recorder.__torch_function__)

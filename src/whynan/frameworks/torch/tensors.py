@@ -1,0 +1,136 @@
+"""Reading tensors: is one finite, and what does it hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from whynan.frameworks.torch import private
+
+if TYPE_CHECKING:
+    from whynan.trace import Array
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+_WIDE = (torch.float32, torch.float64, torch.bfloat16)  # their sums overflow only near the end of float32's range
+
+
+def is_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_readable(tensor: object) -> bool:
+    """A floating-point tensor with real numbers behind it."""
+    return isinstance(tensor, torch.Tensor) and type(tensor) in PLAIN and is_float(tensor) and not tensor.is_meta
+
+
+def has_graph(tensor: torch.Tensor) -> bool:
+    """Whether autograd made it. Asking a view for its `grad_fn` can raise, or change the order of the backward pass."""
+    return tensor.requires_grad and (private.is_view(tensor) or tensor.grad_fn is not None)
+
+
+def is_trainable(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and not private.is_view(tensor) and tensor.is_leaf
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The numbers that this process holds for a tensor, as a plain strided one."""
+    if type(tensor) not in PLAIN and hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    return tensor if has_storage(tensor) else private.sparse_values(tensor)
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """A sum reads memory many times faster than `isfinite`, but can overflow, so a hit is confirmed."""
+    if not is_float(tensor):
+        return True
+    values = stored_values(tensor.detach())
+    if values.element_size() == 1:
+        values = values.float()
+    total = values.sum(dtype=torch.float32 if values.dtype == torch.float16 else None).item()
+    return math.isfinite(abs(total)) or bool(torch.isfinite(values).all())
+
+
+def has_nan(tensor: torch.Tensor) -> bool:
+    return not is_finite(tensor) and bool(stored_values(tensor.detach()).isnan().any())
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """Each tensor's norm, with one read from each device. It is finite exactly when the tensor is."""
+    if not tensors:
+        return []
+    with torch.no_grad():
+        try:
+            if any(tensor.dtype not in _WIDE or type(tensor) not in PLAIN for tensor in tensors):
+                raise TypeError
+            found = torch.stack(private.foreach_norm(tensors)).tolist()
+        except (TypeError, RuntimeError):  # float16, sparse, sharded, or on several devices
+            tensors = [stored_values(tensor) for tensor in tensors]
+            found = _norms_by_device(tensors)
+        if math.isfinite(sum(found)):
+            return found
+        return [n if math.isfinite(n) else _exact_norm(tensor) for n, tensor in zip(found, tensors, strict=True)]
+
+
+def _norms_by_device(tensors: Sequence[torch.Tensor]) -> list[float]:
+    each = [torch.linalg.vector_norm(t.float() if t.element_size() < 4 else t).float() for t in tensors]
+    found = [0.0] * len(each)
+    for device in {norm.device for norm in each}:
+        positions = [i for i, norm in enumerate(each) if norm.device == device]
+        for position, norm in zip(positions, torch.stack([each[i] for i in positions]).tolist(), strict=True):
+            found[position] = norm
+    return found
+
+
+def _exact_norm(tensor: torch.Tensor) -> float:
+    magnitudes = stored_values(tensor).abs()
+    if not is_finite(magnitudes):
+        return math.nan
+    largest = magnitudes.max()
+    return min(largest.item() * torch.linalg.vector_norm((magnitudes / largest).float()).item(), 1e308)
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    tensor = tensor.detach()
+    if not has_storage(tensor):
+        tensor = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
+    if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+        return tensor.float().numpy(force=True)
+    return tensor.numpy(force=True).copy()
+
+
+def window(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: Sequence[int], stride: Sequence[int]
+) -> torch.Tensor:
+    """A view of a storage that has no ties to autograd or to inference mode."""
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+
+
+def tensors_in(item: Any) -> Iterator[torch.Tensor]:
+    if isinstance(item, torch.Tensor):
+        yield item
+    elif isinstance(item, list | tuple | Mapping):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            if not isinstance(part, int | float):
+                yield from tensors_in(part)
+
+
+def map_nested(item: Any, kinds: type | tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists, tuples and dicts, with each item of the given kinds converted."""
+    if isinstance(item, kinds):
+        return convert(item)
+    kind = type(item)
+    if kind is tuple or kind is list:
+        return kind([map_nested(part, kinds, convert) for part in item])
+    if kind is dict:
+        return {key: map_nested(part, kinds, convert) for key, part in item.items()}
+    return item

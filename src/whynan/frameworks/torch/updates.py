@@ -1,0 +1,348 @@
+"""The once-a-step check, made from the hooks round `Optimizer.step`."""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+
+from whynan.finding import Finding, Policy
+from whynan.frameworks.torch import private
+from whynan.frameworks.torch.losses import NOT_FINITE
+from whynan.frameworks.torch.sites import Site, site_of
+from whynan.frameworks.torch.snapshot import Snapshot, parameters_of
+from whynan.frameworks.torch.tensors import is_finite, norms
+from whynan.history import StepStats
+
+if TYPE_CHECKING:
+    from whynan.frameworks.torch.monitor import Monitor
+    from whynan.frameworks.torch.recorder import Recorder
+
+_INTACT = "stopped before the update; the weights are intact"
+_STATES: dict[Policy, str] = {
+    "skip": "the step was dropped; weights, buffers and optimizer state are as they were before it",
+    "rollback": "the run went back to an earlier snapshot",
+    "continue": "nothing was changed, so the update went ahead",
+}
+
+
+class ReachedUpdate(Exception):
+    """Ends the replay of a compiled training step where the live one tripped."""
+
+
+@dataclass
+class Check:
+    """The outcome of the one read before an update."""
+
+    weights: list[torch.Tensor]
+    loss: float | None = None
+    gradient_norms: list[float] = field(default_factory=list)
+    symptom: str | None = None
+    only_gradients: bool = False
+
+
+@dataclass
+class _Step:
+    optimizer: Optimizer
+    was_attached: bool
+    check: Check | None = None
+    dropped: bool = False
+    before: Snapshot | None = None
+    depth: int = 0  # an optimizer may call another's step, or its parent class's
+
+
+class Updates:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._session = monitor.session
+        self.created_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
+        self._weight_norms: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
+        self._steps: weakref.WeakKeyDictionary[Recorder, _Step] = weakref.WeakKeyDictionary()
+        self._ruined_by: Finding | None = None
+        self.under_scaler = False
+        self.seen_optimizer = False
+
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if is_dynamo_compiling() or not self._monitor.active or private.in_backward():
+            return None
+        recorder = self._monitor.recorder()
+        if self._session.busy:
+            if recorder.paused and not recorder.redoing_update:
+                raise ReachedUpdate
+            return None
+        running = self._steps.get(recorder)
+        if running and not recorder.attached and _is_nested(sys._getframe(1)):
+            running.depth += 1
+            return None
+        self._monitor.announce()
+        self.seen_optimizer, self._monitor.hand_update = True, False
+        step = self._steps[recorder] = _Step(optimizer, recorder.detach())
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 and callable(args[1]) else None)
+        if closure is None:
+            self._check_step(recorder, step)
+            return None
+        watched = self._watched_closure(recorder, step, closure)
+        return (args, kwargs | {"closure": watched}) if "closure" in kwargs else ((args[0], watched, *args[2:]), kwargs)
+
+    def _watched_closure(self, recorder: Recorder, step: _Step, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def watched() -> Any:
+            if step.check is not None:  # LBFGS has moved the weights since the last evaluation
+                recorder.cut(keep=False)
+            if not recorder.paused:
+                recorder.attach()
+            loss = closure()
+            recorder.detach()
+            self._check_step(recorder, step)
+            return loss
+
+        return watched
+
+    def _check_step(self, recorder: Recorder, step: _Step) -> None:
+        optimizer, recovery = step.optimizer, self._monitor.recovery
+        try:
+            with self._monitor.working(recorder, "checking the step"):
+                step.check = check = self.check(recorder, optimizer, parameters_of(optimizer))
+                if check.only_gradients and self.under_scaler:
+                    step.dropped = True  # a fused optimizer, which skips this update by itself
+                elif check.symptom:
+                    step.dropped = self.fail(recorder, check, optimizer) in ("skip", "rollback")
+                elif recovery.dropped_step and not check.gradient_norms:
+                    step.dropped = True  # another optimizer of the step that was dropped
+                    recovery.hold_schedulers(optimizer)
+                if not step.dropped:
+                    recovery.before_update(optimizer)
+                    if step.before is None and _may_divide_by_zero(optimizer, check.weights):
+                        step.before = Snapshot(optimizer)
+        except BaseException:
+            self._end(recorder, step, cut=True)
+            raise
+
+    def check(self, recorder: Recorder, owner: Any, weights: list[torch.Tensor]) -> Check:
+        """Read the loss, the gradients and the running statistics, all in one transfer."""
+        tape = recorder.tape
+        losses = [value for _, value in tape.losses]
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        gradients = gradients or [value for _, value in tape.gradients]
+        # On an accelerator the new weights are read a step late, so that there is only this one wait.
+        unread = weights if owner not in self._weight_norms or (weights and not weights[0].is_cpu) else []
+        found = norms([*losses, *gradients, *tape.statistics, *unread])
+        first_gradient, first_statistic = len(losses), len(losses) + len(gradients)
+        if unread:
+            self._weight_norms[owner] = found[-len(unread) :]
+        check = Check(weights, gradient_norms=found[first_gradient:first_statistic])
+        if losses:
+            check.loss = sum(found[:first_gradient]) / len(losses)
+            if len(losses) == 1 and losses[0].is_cpu:
+                check.loss = losses[0].real.item()  # with its sign
+        if not math.isfinite(sum(found[: len(found) - len(unread)])):
+            if not all(map(math.isfinite, found[:first_gradient])):
+                check.symptom = NOT_FINITE
+            elif not all(map(math.isfinite, found[first_statistic : len(found) - len(unread)])):
+                check.symptom = "a running statistic is not finite"
+            elif not all(map(math.isfinite, check.gradient_norms)):
+                check.symptom, check.only_gradients = "a gradient is not finite", True
+        return check
+
+    def stats(self, check: Check, optimizer: Optimizer | None) -> StepStats:
+        layers = [norm for own in self._weight_norms.values() for norm in own]
+        rate = optimizer.param_groups[0].get("lr") if optimizer else None
+        return StepStats(
+            self._session.steps,
+            check.loss,
+            math.hypot(*check.gradient_norms) if check.gradient_norms else None,
+            math.hypot(*layers) if layers else None,
+            rate if isinstance(rate, int | float) else None,
+            layers,
+        )
+
+    def numbered_weights(self) -> Iterator[tuple[torch.Tensor, str]]:
+        """The weights behind `StepStats.layer_norms`, each with a name for when it is in no module."""
+        for owner in self._weight_norms:
+            weights = parameters_of(owner) if isinstance(owner, Optimizer) else owner.weights
+            yield from ((weight, f"parameter {position}") for position, weight in enumerate(weights))
+
+    def counted_as_aftermath(self) -> bool:
+        """Once `continue` has let NaN into the weights, each later failure is that same finding again."""
+        if self._ruined_by and all(is_finite(weight) for weight, _ in self.numbered_weights()):
+            self._ruined_by = None
+        if self._ruined_by:
+            self._session.trip(self._ruined_by)
+        return self._ruined_by is not None
+
+    def fail(self, recorder: Recorder, check: Check, optimizer: Optimizer | None) -> Policy:
+        """Diagnose a step whose check failed, and do what the policy says."""
+        monitor, session, tape = self._monitor, self._session, recorder.tape
+        assert check.symptom is not None
+        if self.counted_as_aftermath():
+            return "continue"
+        marks = tape.loss_marks() + [("gradient", packed, None) for packed, _ in tape.gradients]
+        statistics = list({id(statistic): statistic for statistic in tape.statistics}.values())
+        failure = monitor.failure(recorder, marks=marks, weights=check.weights, written=statistics)
+        session.history.add(self.stats(check, optimizer))
+        try:
+            pattern = tuple(map(math.isfinite, check.gradient_norms))
+            finding, signature = monitor.diagnose_once(failure, check.symptom, pattern)
+        finally:
+            session.history.forget_from(session.steps)
+        action, finding.state = monitor.recovery.choose(finding, failure, optimizer, self.under_scaler)
+        finding.state = finding.state or _STATES.get(action) or self._state_at_stop(tape.statistics)
+        if action in ("skip", "rollback"):
+            monitor.recovery.drop_step(tape, check.weights, optimizer)
+        if action == "rollback":
+            self._weight_norms.clear()
+        session.trip(finding, action=action, signature=signature)
+        if action == "continue":
+            self._ruined_by = finding
+        return action
+
+    @staticmethod
+    def _state_at_stop(statistics: list[torch.Tensor]) -> str:
+        return (
+            _INTACT if all(map(is_finite, statistics)) else f"{_INTACT}, but running statistics have taken the NaN in"
+        )
+
+    def fail_without_update(self, recorder: Recorder, marks: list[Any], spoiled: list[torch.Tensor]) -> None:
+        """The program skipped the update itself, but that has not saved it."""
+        monitor = self._monitor
+        try:
+            failure = monitor.failure(recorder, marks=marks, written=spoiled)
+            finding, signature = monitor.diagnose_once(failure, NOT_FINITE, None)
+            policy = self._session.options.on_nan
+            action: Policy = policy if policy == "continue" else "skip" if spoiled and policy != "stop" else "stop"
+            finding.state = "the program made no update from this loss"
+            if spoiled:
+                finding.state += ", but running statistics took the NaN in during the forward pass"
+            if action == "skip":
+                monitor.recovery.restore_buffers()
+                finding.state += ". They were put back"
+            self._session.trip(finding, action=action, signature=signature)
+        finally:
+            recorder.cut(keep=False)
+
+    def check_skipped_by_scaler(self, recorder: Recorder, optimizer: Optimizer) -> bool:
+        """Returns whether more than the scaled gradients was at fault."""
+        check = self.check(recorder, optimizer, parameters_of(optimizer))
+        if not check.symptom or check.only_gradients:
+            return False
+        self.under_scaler = True
+        try:
+            self.fail(recorder, check, optimizer)
+        finally:
+            self.under_scaler = False
+        return True
+
+    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if is_dynamo_compiling() or self._session.busy or private.in_backward():
+            return
+        recorder = self._monitor.recorder()
+        step = self._steps.get(recorder)
+        if step is None:
+            return
+        if step.depth:
+            step.depth -= 1
+            return
+        scaler_skipped = step.dropped and step.check is not None and step.check.only_gradients and self.under_scaler
+        try:
+            with self._monitor.working(recorder, "checking the new weights"):
+                self._monitor.recovery.after_update(optimizer)
+                if step.check and not step.dropped:
+                    self._check_new_weights(recorder, step, step.check)
+        finally:
+            self._end(recorder, step, cut=not scaler_skipped)
+
+    def _end(self, recorder: Recorder, step: _Step, cut: bool) -> None:
+        self._steps.pop(recorder, None)
+        if cut:
+            recorder.cut(keep=not step.dropped)
+        if step.was_attached and self._monitor.active:
+            recorder.attach()
+
+    def _check_new_weights(self, recorder: Recorder, step: _Step, check: Check) -> None:
+        from_here = site_of(sys._getframe())
+        spoiled = self.finish_update(step.optimizer, check, step.optimizer, read_now=step.before is not None)
+        if spoiled:
+            from whynan.frameworks.torch.failure import Update
+
+            undo = step.before.restore if step.before else None
+            update = Update(step.optimizer, from_here, step.before)
+            self.fail_update(recorder, check, step.optimizer, undo, written=spoiled, update=update)
+
+    def finish_update(
+        self, owner: Any, check: Check, optimizer: Optimizer | None, read_now: bool
+    ) -> list[torch.Tensor]:
+        """Count the update, unless it made finite weights non-finite. Returns those."""
+        stats, weights = self.stats(check, optimizer), check.weights
+        if weights and (read_now or weights[0].is_cpu):
+            before, after = self._weight_norms.get(owner, ()), norms(weights)
+            if not math.isfinite(sum(after)) and not check.symptom:
+                changes = zip(weights, before, after, strict=False)
+                if spoiled := [w for w, old, new in changes if math.isfinite(old) and not math.isfinite(new)]:
+                    return spoiled
+            self._weight_norms[owner] = after
+        self._session.step_done(stats)
+        self._monitor.losses.update_made()
+        self._monitor.recovery.update_made()
+        return []
+
+    def fail_update(
+        self,
+        recorder: Recorder,
+        check: Check,
+        optimizer: Optimizer | None,
+        undo: Callable[[], None] | None,
+        **symptoms: Any,
+    ) -> None:
+        """The gradients were finite, and the new weights are not."""
+        monitor, session = self._monitor, self._session
+        marks = recorder.tape.loss_marks()
+        failure = monitor.failure(recorder, marks=marks, weights=check.weights, **symptoms)
+        session.history.add(self.stats(check, optimizer))
+        recorder.redoing_update = True
+        try:
+            finding, signature = monitor.diagnose_once(failure, "the update made a weight non-finite", None)
+        finally:
+            recorder.redoing_update = False
+            session.history.forget_from(session.steps)
+        action = session.options.on_nan
+        if action == "rollback" and optimizer and (state := monitor.recovery.roll_back(finding, optimizer)):
+            finding.state = state
+            self._weight_norms.clear()
+        elif action == "continue":
+            finding.state, self._ruined_by = "nothing was changed, so the weights hold the NaN", finding
+            self._weight_norms.clear()
+        elif undo:
+            undo()
+            action = "stop" if action == "stop" else "skip"
+            finding.state = "the update was undone; the weights are intact"
+            if action == "skip":
+                monitor.recovery.drop_step(recorder.tape, check.weights, optimizer)
+        else:
+            action = "stop"
+            finding.state = "stopped right after the update. It cannot be undone, so do not save these weights"
+        session.trip(finding, action=action, signature=signature)
+
+
+def _is_nested(frame: Any) -> bool:
+    """Whether another `step` is still running. One that raised never got to its closing hook."""
+    wrapper, frame = frame.f_code, frame.f_back
+    while frame is not None and frame.f_code is not wrapper:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _may_divide_by_zero(optimizer: Optimizer, weights: list[torch.Tensor]) -> bool:
+    """Only such an update is worth a copy of the weights, from which to undo it."""
+    half = any(weight.dtype == torch.float16 for weight in weights)
+    smallest = 2.0**-25 if half else 1e-38
+    return any(isinstance(eps := group.get("eps"), int | float) and eps < smallest for group in optimizer.param_groups)
+
+
+private.never_compile(Updates.before_step, nor_callees=True)
+private.never_compile(Updates.after_step, nor_callees=True)
