@@ -64,6 +64,10 @@ def test_several_findings_get_an_index_and_a_bare_one_shows_no_empty_part():
     assert "None" not in html and "<section" not in html
 
 
+def test_the_page_names_the_command_without_the_interpreters_folder():
+    assert "<code>python train.py</code>" in render(Report(command=["/home/someone/env/bin/python", "train.py"]))
+
+
 def test_a_span_over_several_lines():
     location = Location("a.py", 4, None, 8, 5, 10, "    y = f(a,\n        b) + 1")
     assert list(source.rows(location)) == [(4, "y = ", "f(a,", ""), (5, "    ", "b)", " + 1")]

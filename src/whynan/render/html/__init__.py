@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import shlex
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import jinja2
 from markupsafe import Markup
@@ -20,8 +20,10 @@ from whynan.render.text import printable
 def render(report: Report) -> str:
     """A whole HTML document."""
     remarks = [line.removeprefix("whynan: ") for line in closing_lines(report)]
+    # The interpreter's folder tells a reader nothing but the sender's user name.
+    command = shlex.join([PureWindowsPath(word).name for word in report.command[:1]] + report.command[1:])
     template = _environment().get_template("page.html")
-    return template.render(report=report, remarks=remarks, command=shlex.join(report.command), version=__version__)
+    return template.render(report=report, remarks=remarks, command=command, version=__version__)
 
 
 def render_inline(finding: Finding) -> str:

@@ -90,7 +90,7 @@ def _chart(
         title + ", log scale" * logarithmic,
         f"{title}: {number(values[0])} in step {finite[0][0]}, {number(values[-1])} in step {finite[-1][0]}",
         [line * 2 if len(line) == 1 else line for line in lines if line],  # a lone point shows as a dot
-        [(y(tick), number(tick, 2 if logarithmic else digits)) for tick in sorted(ticks)],
+        [(y(tick), number(tick, 2 if logarithmic and not 10 < tick < 999 else digits)) for tick in sorted(ticks)],
         [(x(first), f"step {first}"), (x(last), str(last))],
         x(onset) if onset is not None and first <= onset <= last else None,
         x(step) if step is not None and first <= step else None,
