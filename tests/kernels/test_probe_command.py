@@ -67,7 +67,8 @@ def test_it_finds_the_max_pool_fault_and_the_fused_relu(tmp_path):
 
 
 def test_it_probes_jax_forward_and_backward(tmp_path):
-    outcome = probe(tmp_path, "--framework jax --device cpu --op rel_entr --op relu --op kl_div")
+    outcome = probe(tmp_path, "--framework jax --device cpu --op rel_entr --op relu --op kl_div --op max_pool2d")
+    assert "no op in the catalogue matches 'max_pool2d'. Did you mean max_pool" in outcome.stdout
     found = {(fault["op"], fault["direction"], fault["got"]) for fault in outcome.report["faults"]}
     assert ("rel_entr", "forward", "Infinity") in found
     assert {(op, direction) for op, direction, _ in found} == {("rel_entr", "forward"), ("kl_div", "backward")}

@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-# Every size up to two of the widest vector registers; then odd and round ones in turn.
-DENSE = (*range(1, 34), 47, 64, 97, 128)
-SPARSE = (1, 16, 128)  # where each size costs a compilation
+# A ladder is the sizes to try first, and those to add if the verdict changes anywhere.
+Ladder = tuple[Sequence[int], Sequence[int]]
+DENSE: Ladder = ((1, 2, 3, 4, 8, 16, 23, 32, 47, 64, 97, 128), range(1, 34))  # up to two of the widest vector registers
+SPARSE: Ladder = ((1, 16, 128), ())  # where each size costs a compilation
 
 Verdicts = dict[int, bool]
 
 
-def search(is_faulty: Callable[[int], bool | None], known: int, ladder: tuple[int, ...]) -> Verdicts:
-    """Try the ladder, then close in on each change. `is_faulty` gives None for a size that it cannot judge."""
+def search(is_faulty: Callable[[int], bool | None], known: int, ladder: Ladder) -> Verdicts:
+    """Climb the ladder, then close in on each change. `is_faulty` gives None for a size that it cannot judge."""
     tried: dict[int, bool | None] = {known: True}
-    pending = [size for size in ladder if size != known]
-    while True:
-        tried |= {size: is_faulty(size) for size in pending}
-        verdicts = {size: verdict for size, verdict in sorted(tried.items()) if verdict is not None}
-        changes = _changes(verdicts)
+
+    def attempt(sizes: Sequence[int]) -> Verdicts:
+        tried.update({size: is_faulty(size) for size in sizes if size not in tried})
+        return {size: verdict for size, verdict in sorted(tried.items()) if verdict is not None}
+
+    verdicts = attempt(ladder[0])
+    if _changes(verdicts):
+        verdicts = attempt(ladder[1])
+    while len(changes := _changes(verdicts)) <= 2:  # a periodic fault has no edge to find
         gaps = ([size for size in range(low, high) if size not in tried] for low, high in changes)
-        pending = [gap[len(gap) // 2] for gap in gaps if gap]
-        if not pending or len(changes) > 2:  # a periodic fault has no edge to find
-            return verdicts
+        if not (middles := [gap[len(gap) // 2] for gap in gaps if gap]):
+            break
+        verdicts = attempt(middles)
+    return verdicts
 
 
 def _changes(verdicts: Verdicts) -> list[tuple[int, int]]:

@@ -40,7 +40,7 @@ def progress_bar() -> Iterator[Progress]:
         if framework not in tasks:
             for task in tasks.values():
                 bar.update(task, visible=False)
-            tasks[framework] = bar.add_task(framework, at=at)
+            tasks[framework] = bar.add_task(framework, total=total, at=at)
             if not console.is_terminal:
                 console.print(f"whynan: probing {framework}...")
         bar.update(tasks[framework], completed=done, total=total, at=at)

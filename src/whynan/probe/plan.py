@@ -38,7 +38,7 @@ class NoSuchOp(InputError):
 
 
 def jobs(backend: Backend, request: Request) -> list[Job]:
-    kernels = _select(backend, request.ops)
+    kernels = _select(backend, request)
     planned = []
     for one in _every_round(backend) if request.full else backend.rounds:
         if request.eager_only and one.setting.execution != "eager":
@@ -60,17 +60,27 @@ def _every_round(backend: Backend) -> list[Round]:
     return [Round(Setting(dtype, direction, execution, layout)) for execution, direction, layout, dtype in choices]
 
 
-def _select(backend: Backend, patterns: list[str]) -> list[Kernel]:
-    """A pattern is a name or a glob. One that matches nothing that way may be part of a name."""
-    names = list(dict.fromkeys(kernel.op for kernel in backend.kernels))
-    wanted = set() if patterns else set(names)
-    for pattern in patterns:
-        bare = pattern.rpartition(".")[2].lower()  # as in F.conv2d
-        whole = [name for name in names if fnmatch.fnmatchcase(name.lower(), bare)]
-        found = whole or [name for name in names if bare and bare in name.lower()]
-        if not found:
-            close = difflib.get_close_matches(bare, names)
+def unmatched(backend: Backend, request: Request) -> list[str]:
+    """A complaint about each `--op` that names nothing in this catalogue."""
+    complaints = []
+    for pattern in request.ops:
+        if not _matches(backend, pattern):
+            close = difflib.get_close_matches(pattern, {kernel.op for kernel in backend.kernels})
             hint = f". Did you mean {' or '.join(close)}?" if close else ""
-            raise NoSuchOp(f"no op in the catalogue matches {pattern!r}{hint}")
-        wanted.update(found)
+            complaints.append(f"no op in the catalogue matches {pattern!r}{hint}")
+    return complaints
+
+
+def _select(backend: Backend, request: Request) -> list[Kernel]:
+    wanted = {op for pattern in request.ops or ["*"] for op in _matches(backend, pattern)}
+    if not wanted:
+        raise NoSuchOp("; ".join(unmatched(backend, request)))
     return [kernel for kernel in backend.kernels if kernel.op in wanted]
+
+
+def _matches(backend: Backend, pattern: str) -> set[str]:
+    """A pattern is a name or a glob. One that matches nothing that way may be part of a name."""
+    names = {kernel.op for kernel in backend.kernels}
+    bare = pattern.rpartition(".")[2].lower()  # as in F.conv2d
+    whole = {name for name in names if fnmatch.fnmatchcase(name.lower(), bare)}
+    return whole or {name for name in names if bare and bare in name.lower()}

@@ -106,6 +106,7 @@ class _Sweeper:
                 raise (NoSuchOp if event["no_such_op"] else InputError)(event["message"])
             case "ready":
                 sweep.device, sweep.versions, self.total = event["device"], event["versions"], event["total"]
+                sweep.notes = event["notes"]
             case "start":
                 self.job = event
                 self.progress(sweep.framework, f"{event['op']} {event['dtype']}", event["number"], self.total)

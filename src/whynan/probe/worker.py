@@ -61,7 +61,8 @@ class _Worker:
     def sweep(self, backend: Backend) -> None:
         order, jobs = self.order, plan.jobs(backend, self.order.request)
         versions = known_faults.loaded_versions(order.framework) | backend.hardware()
-        self.send("ready", device=backend.device, versions=versions, total=len(jobs))
+        notes = plan.unmatched(backend, order.request)
+        self.send("ready", device=backend.device, versions=versions, total=len(jobs), notes=notes)
         plant = PLANTED[:1] if order.request.keep_nans else PLANTED  # keep_nans leaves infinities alone
         examiner = Examiner(order.framework, backend, plant, self.proceed)
         for fault in order.faults:
