@@ -112,12 +112,14 @@ def run() -> Iterator[harness.Timing]:
     workloads = [
         ("TensorFlow 1 convnet", session_convnet, 6, 1),
         ("tf.function convnet", function_step, 6, 1),
-        ("TensorFlow eager convnet", eager_step, 3, 1),
+        ("TensorFlow eager convnet", eager_step, 2, 1),
         ("Keras fit, convnet", fit, 1, FIT_BATCHES),
     ]
     for name, build, calls, steps_a_call in workloads:
         built: dict[str, Step] = {}
         variants = {label: variant(label, setting, build, built) for label, setting in settings.items()}
+        if build is eager_step:
+            del variants["enable_check_numerics"]  # ten times the plain step, and most of the benchmark's time
         for timing in harness.compare(name, variants, steps=calls, rounds=11, warmup=1):
             yield replace(timing, step_ms=timing.step_ms / steps_a_call)
         prove_watching(built["whynan"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import CodeType
 from typing import Any
 
 # Methods of a trainer.
@@ -29,3 +30,9 @@ def learning_rate(optimizer: Any) -> Any:
 def iterations(optimizer: Any) -> Any:
     """The variable that counts calls of `apply`."""
     return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_iterations", None)
+
+
+def keeps_counts(code: CodeType) -> bool:
+    """Whether it is one of an optimizer's methods that write its counters outside its name scope."""
+    methods = ("apply", "upscale", "increment", "_stateful_handle_non_finite_grads")
+    return code.co_name in methods and code.co_filename.endswith("_optimizer.py")

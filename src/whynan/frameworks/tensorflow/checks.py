@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,16 @@ def _losses(graph: Graph, ops: Sequence[Operation], running: Container[str]) -> 
         return [name for name, gradients in notes.losses.items() if any(op in running for op in gradients)]
     first = next((site.forward for site in map(graphs.site, _by_age(ops)) if site.forward is not None), None)
     return [first.outputs[0].name] if first is not None and first.graph is graph else []
+
+
+def likely_loss(graph: Graph) -> list[str]:
+    """Of a function whose tracing was not seen: the last number computed from variables before the gradients."""
+    ops = graph.get_operations()
+    forward = list(itertools.takewhile(lambda op: not graphs.site(op).backward, ops))
+    smooth = graphs.differentiable_from(forward, {t.op.name for t in graph.inputs if not graphs.is_plain(t)})
+    reduced = (op for op in forward if op.name in smooth and op.type in ("Mean", "Sum", "AddV2", "AddN", "RealDiv"))
+    numbers = [op.outputs[0] for op in reduced if op.outputs[0].shape.rank == 0 and op.outputs[0].dtype.is_floating]
+    return [tensor.name for tensor in numbers[-1:] if len(forward) < len(ops)]
 
 
 def _by_age(ops: Sequence[Operation]) -> list[Operation]:

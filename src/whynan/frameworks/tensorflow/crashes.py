@@ -20,6 +20,7 @@ def suspects(error: BaseException) -> list[Tensor]:
     """Those handed to TensorFlow's check, or else those named where the user's code raised."""
     frames = list(traceback.walk_tb(error.__traceback__))
     handed = [frame.f_locals.get("args") for frame, _ in frames if frame.f_code is private.FILTERING_CODE]
+    handed += [frame.f_locals.get("tensor") for frame, _ in frames if frame.f_code.co_name == "check_numerics"]
     own = [(frame, line) for frame, line in frames if source.is_user_file(frame.f_code.co_filename)]
     if _tensors(handed) or not own:
         return _tensors(handed)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from whynan.frameworks.keras import private as keras_private
 from whynan.frameworks.keras import scopes
 from whynan.frameworks.tensorflow import checks, evaluation, gradients, graphs, kernels, private
 from whynan.frameworks.tensorflow.judge import Judge, Step
@@ -22,6 +23,7 @@ from whynan.frameworks.tensorflow.window import Window
 from whynan.trace import SymptomKind
 
 _NOT_NUMERICAL = ("Dataset", "Iterator", "Optional", "TensorList", "_EagerConst", "VarHandleOp")
+_NOWHERE = Site()  # a read is never blamed, and finding its line is most of what recording costs
 _WRITES = ("ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceStridedSliceAssign")
 
 
@@ -68,7 +70,7 @@ class Recorder:
 
     def _record(self, kind: str, op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         window, taping = self.window, private.tape_is_recording()
-        site = gradients.here(preparing=not taping and not self.has_gradients)
+        site = _NOWHERE if op_type == "ReadVariableOp" else gradients.here(not taping and not self.has_gradients)
         if kind in ("read", "write"):
             dtype = dict(zip(attrs[::2], attrs[1::2], strict=True)).get("dtype")
             variables = [self.variables.add(tensor, dtype) for tensor in inputs if tensor.dtype.name == "resource"]
@@ -88,7 +90,7 @@ class Recorder:
                 self._wrote(op_type, variables, inputs, site, tainted)
         elif op_type in ("Mean", "Sum") and not taping and not site.backward and site.owner is None:
             self._reduced(outputs[0], site)
-        elif window.is_long:
+        elif kind != "read" and window.is_long:
             self.trim(taping or site.backward or site.owner is not None)
 
     def _reduced(self, result: Tensor, site: Site) -> None:
@@ -102,7 +104,7 @@ class Recorder:
             self.settle()
             recording = self.window.recording()
             recording.records.append(Marks("output", [(private.identity(result), None)]))
-            if evaluation.is_a_loss(evaluation.computed_from(recording)):
+            if evaluation.is_a_loss(evaluation.replayed_output(recording)):
                 self.observe("loss", [result], trains=False)
             else:
                 self._false_leads += 1
@@ -115,6 +117,7 @@ class Recorder:
 
     def _wrote(self, op_type: str, variables: list[Variable], inputs: Any, site: Site, tainted: bool) -> None:
         by_optimizer = "Apply" in op_type or scopes.is_optimizer(site.owner)
+        by_optimizer |= site.library is not None and keras_private.keeps_counts(site.library.code)
         is_update = False
         for variable in variables:
             before = variable.value

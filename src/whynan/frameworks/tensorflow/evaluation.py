@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from whynan.frameworks.tensorflow import checks, graphs, kernels, names, private
-from whynan.frameworks.tensorflow.nodes import Node, Slot
+from whynan.frameworks.tensorflow.nodes import Node, Slot, ancestors
 from whynan.frameworks.tensorflow.private import Operation, Tensor
 from whynan.frameworks.tensorflow.recording import Recording
 from whynan.trace import ReplayError, SymptomKind
@@ -36,17 +36,17 @@ class Results:
             array = kernels.as_array(values[index])
             named = array.ndim == 0 and checks.is_called_a_loss(graphs.site(checks.maker(tensor)).location)
             if (named or kernels.has_nan(array)) and self._false_leads < MAX_FALSE_LEADS:
-                nodes = computed_from(recording(tensor.name))
-                if named and is_a_loss(nodes):
+                slots = replayed_output(recording(tensor.name))
+                if named and is_a_loss(slots):
                     return tensor.name, "loss", array
-                if kernels.has_nan(array) and _model_failed(nodes, array, [kernels.as_array(item) for item in inputs]):
+                if kernels.has_nan(array) and _model_failed(slots, array, [kernels.as_array(item) for item in inputs]):
                     return tensor.name, "output", array
                 self._false_leads += 1
         return None
 
 
-def computed_from(recording: Recording) -> set[Node]:
-    """The kernels behind the last tensor that is marked as an output."""
+def replayed_output(recording: Recording) -> list[Slot]:
+    """The last tensor that is marked as an output, if it can be had."""
     from whynan.frameworks.tensorflow import replay
     from whynan.frameworks.tensorflow.unroll import Unroller
 
@@ -54,13 +54,14 @@ def computed_from(recording: Recording) -> set[Node]:
         try:
             marked = Unroller(recording).marked
         except ReplayError:
-            return set()
+            return []
     outputs = [slot for kind, slot, _ in marked if kind == "output" and isinstance(slot, Slot)]
-    return replay.ancestors(outputs[-1:])
+    return outputs[-1:]
 
 
-def is_a_loss(nodes: set[Node]) -> bool:
+def is_a_loss(output: list[Slot]) -> bool:
     """It depends on the weights, and is no average over a class that the batch lacks."""
+    nodes = ancestors(output)
     counts = (node.inputs[1].tensor for node in nodes if names.name(node) == "div")
     return (
         any(map(_reads_weight, nodes))
@@ -73,11 +74,12 @@ def _reads_weight(node: Node) -> bool:
     return any(slot.source is not None and slot.source.role == "weight" for slot in node.inputs)
 
 
-def _model_failed(nodes: set[Node], result: Any, inputs: list[Any]) -> bool:
+def _model_failed(output: list[Slot], result: Any, inputs: list[Any]) -> bool:
     """Whether a layer gave NaN, or the result has a row for each sample and no NaN was handed in."""
-    layers = (node for node in nodes if names.name(node) in ("matmul", "conv") and _reads_weight(node))
-    if any(kernels.has_nan(node.outputs[0].tensor) for node in layers):
+    spoiled = ancestors(output, lambda slot: graphs.is_plain(slot.tensor) and not kernels.is_finite(slot.tensor))
+    if any(names.name(node) in ("matmul", "conv") and _reads_weight(node) for node in spoiled):
         return True
+    nodes = ancestors(output)
     handed_in = (slot for node in nodes for slot in node.inputs if slot.source and slot.source.role != "weight")
     per_sample = result.ndim > 1 and any(array.shape[:1] == result.shape[:1] for array in inputs)
     return (

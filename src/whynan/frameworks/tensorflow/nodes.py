@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,3 +53,14 @@ class Missing:
 
 # The output of a TensorFlow 1 `Switch` that was not taken.
 DEAD = Missing("a branch that was not taken is needed")
+
+
+def ancestors(slots: Iterable[Slot], through: Callable[[Slot], bool] = lambda slot: True) -> set[Node]:
+    found: set[Node] = set()
+    pending = list(slots)
+    while pending:
+        node = pending.pop().node
+        if node is not None and node not in found:
+            found.add(node)
+            pending += filter(through, node.inputs)
+    return found

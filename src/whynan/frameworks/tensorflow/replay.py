@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ import tensorflow as tf
 from whynan.finding import Finding, Phase
 from whynan.frameworks.keras import scopes
 from whynan.frameworks.tensorflow import graphs, kernels, names, private
-from whynan.frameworks.tensorflow.nodes import Missing, Node, Slot
+from whynan.frameworks.tensorflow.nodes import Missing, Node, Slot, ancestors
 from whynan.frameworks.tensorflow.private import Tensor
 from whynan.frameworks.tensorflow.recording import FunctionCall, Recording
 from whynan.frameworks.tensorflow.unroll import Unroller
@@ -207,17 +207,6 @@ def _module(node: Node) -> str | None:
 def _is_numeric(slot: Slot) -> bool:
     dtype = slot.tensor.dtype
     return dtype.is_floating or dtype.is_integer or dtype.is_bool or dtype.is_complex
-
-
-def ancestors(slots: Iterable[Slot]) -> set[Node]:
-    found: set[Node] = set()
-    pending = list(slots)
-    while pending:
-        node = pending.pop().node
-        if node is not None and node not in found:
-            found.add(node)
-            pending += node.inputs
-    return found
 
 
 def _phases(nodes: list[Node], candidates: list[Candidate]) -> dict[Node, Phase]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from whynan.frameworks.tensorflow import graphs, kernels, machine, private, streams
+from whynan.frameworks.tensorflow import checks, graphs, kernels, machine, private, streams
 from whynan.frameworks.tensorflow.dataflow import Dataflow
 from whynan.frameworks.tensorflow.machine import Machine
 from whynan.frameworks.tensorflow.nodes import Missing, Slot
@@ -95,6 +95,8 @@ class Unroller:
     def _mark(self, graph: Graph, values: dict[str, Any], symptoms: Mapping[str, SymptomKind]) -> None:
         notes = graphs.notes(graph)
         kinds: dict[str, SymptomKind] = {**symptoms, **dict.fromkeys(notes.losses, "loss")}
+        if not notes.seen_built and "loss" not in kinds.values():
+            kinds |= dict.fromkeys(checks.likely_loss(graph), "loss")
         kinds |= dict.fromkeys(notes.gradients, "gradient")
         self.marked += [
             (kind, machine.content(values[name]), notes.gradients.get(name))

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
+
+import whynan
+
+pytest.importorskip("tensorflow")
+keras = pytest.importorskip("keras")
+Callback = pytest.importorskip("whynan.keras").Callback
+pytestmark = pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="Keras is on another back end")
+
+
+class Magnitude(keras.layers.Layer):
+    def call(self, x):
+        return keras.ops.log(keras.ops.abs(x))
+
+
+def build(*layers, optimizer="adam", **options):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(1)], name="net")
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def table(spoil=None, value=0.0):
+    features, targets = batches()
+    if spoil is not None:
+        features[spoil, 2, 1] = value
+    return features.reshape(-1, 4), targets.reshape(-1, 1)
+
+
+def fit(model, x, y, **options):
+    return model.fit(x, y, batch_size=8, shuffle=False, verbose=0, **options).history
+
+
+@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"steps_per_execution": 4}], ids=str)
+def test_fit_names_the_layer_and_the_line(options):
+    finding = stopped_by(lambda: fit(build(Magnitude(name="magnitude"), **options), *table(spoil=5)))
+    assert verdict(finding) == ("log-of-zero", "forward", 5)
+    assert (finding.module, finding.framework) == ("net/magnitude", "keras")
+    assert_blames(finding, "keras.ops.log(keras.ops.abs(x))")
+
+
+@pytest.mark.parametrize("method", ["evaluate", "predict", "train_on_batch"])
+def test_nan_in_the_data_is_found_outside_fit(method):
+    x, y = table(spoil=1, value=np.nan)
+    arguments = (x,) if method == "predict" else (x, y)
+    assert stopped_by(lambda: getattr(build(), method)(*arguments)).cause == "bad-input"
+
+
+def test_a_fault_in_a_recurrent_layers_loop():
+    class Cell(keras.layers.Layer):
+        state_size = 1
+
+        def call(self, x, states):
+            state = states[0] + 1 / x
+            return state, [state]
+
+    layers = keras.layers
+    finding = stopped_by(lambda: fit(build(layers.Reshape((4, 1)), layers.RNN(Cell())), *table(spoil=2)))
+    assert verdict(finding) == ("divide-by-zero", "forward", 2)
+
+
+def test_skip_restores_statistics_seeds_metrics_and_the_optimizer():
+    def train(x, y):
+        model = build(keras.layers.BatchNormalization(), keras.layers.Dropout(0.3, seed=1))
+        loss = fit(model, x, y)["loss"]
+        return [*loss, *(variable.numpy() for variable in model.variables + model.optimizer.variables)]
+
+    x, y = table(spoil=3, value=np.nan)
+    with whynan.watch("skip"):
+        skipped = train(x, y)
+    assert_same_bits(skipped, train(np.delete(x, np.s_[24:32], 0), np.delete(y, np.s_[24:32], 0)))
+
+
+def test_updates_that_the_loss_scaler_drops_are_no_symptom():
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**19)
+    with whynan.watch() as run:
+        fit(build(keras.layers.Dense(4, dtype="mixed_float16"), optimizer=optimizer), *table())
+    assert run.findings == []
+    assert float(optimizer.dynamic_scale.numpy()) < 2.0**19
+
+
+def test_a_weight_that_was_set_to_nan_is_blamed_where_it_was_set():
+    def program():
+        model = build()
+        model.set_weights([np.full((4, 1), np.nan), np.zeros(1)])
+        fit(model, *table())
+
+    finding = stopped_by(program)
+    assert finding.cause == "bad-weights"
+    assert "set_weights" in finding.location.source
+
+
+def test_the_callback_stops_a_model_that_has_trained_before_and_removes_its_hooks():
+    model, callback, call = build(Magnitude()), Callback(), keras.Model.__call__
+    fit(model, *table())
+    with pytest.raises(whynan.NonFiniteError):
+        fit(model, *table(spoil=2), callbacks=[callback])
+    assert verdict(callback.findings[0]) == ("log-of-zero", "forward", 2)
+    assert keras.Model.__call__ is call
+
+
+def test_the_callback_skips_and_watches_past_validation():
+    callback, call = Callback("skip"), keras.Model.__call__
+    history = fit(build(Magnitude()), *table(spoil=2), epochs=2, validation_split=0.25, callbacks=[callback])
+    assert [finding.count for finding in callback.findings] == [2]
+    assert np.isfinite(history["val_loss"]).all()
+    assert keras.Model.__call__ is call
