@@ -26,6 +26,12 @@ class Ran:
         return self.findings[0]
 
 
+@contextlib.contextmanager
+def _own_settings():
+    with np.errstate(call=None, **np.geterr()):
+        yield
+
+
 @pytest.fixture
 def untraced():
     """Make room for whynan's trace function, which steps aside for that of a coverage tool."""
@@ -44,7 +50,7 @@ def run(tmp_path_factory, untraced):
         path.write_text(textwrap.dedent(code), encoding="utf-8")
         linecache.checkcache()
         ran, printed = Ran(), io.StringIO()
-        with warnings.catch_warnings(record=True) as shown, contextlib.redirect_stdout(printed), np.errstate():
+        with warnings.catch_warnings(record=True) as shown, contextlib.redirect_stdout(printed), _own_settings():
             warnings.simplefilter("default")
             try:
                 with whynan.watch(on_nan) if on_nan else contextlib.nullcontext() as watched:

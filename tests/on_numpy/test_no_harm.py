@@ -1,7 +1,6 @@
 """A watched program sees the same settings, warnings and values as an unwatched one."""
 
 import contextlib
-import importlib
 import io
 import sys
 
@@ -11,6 +10,7 @@ from support.programs import execute, whynan_run, write_script
 
 import whynan
 from whynan.errors import InputError
+from whynan.frameworks import Adapter
 from whynan.frameworks.numpy import private
 
 FAULTY = """
@@ -40,7 +40,7 @@ HEALTHY = {
     "wrong setting": """
         try:
             np.seterr(divide="shout")
-        except ValueError as error:
+        except (ValueError, KeyError) as error:
             print(error, np.geterr())
     """,
     "own callback": """
@@ -137,11 +137,11 @@ def test_runs_exactly_as_unwatched(run, name):
 
 
 def test_leaving_the_block_removes_every_hook_and_keeps_the_programs_settings(untraced):
-    config = importlib.import_module("numpy._core._ufunc_config")
+    config = private.config
     before = dict(vars(config))
-    with np.errstate(), contextlib.redirect_stdout(io.StringIO()) as stream:
+    with np.errstate(**np.geterr()), contextlib.redirect_stdout(io.StringIO()) as stream:
         with whynan.watch():
-            assert config._make_extobj is not before["_make_extobj"]
+            assert vars(config) != before
             np.seterr(over="ignore")
         assert (np.geterr()["over"], np.geterr()["divide"], np.geterrcall()) == ("ignore", "warn", None)
     assert vars(config) == before
@@ -149,8 +149,16 @@ def test_leaving_the_block_removes_every_hook_and_keeps_the_programs_settings(un
     assert "write" not in vars(stream)
 
 
-def test_numpy_still_has_the_private_functions_that_we_stand_in_for():
-    assert private.AVAILABLE
+def test_the_private_hook_hears_an_error_that_the_program_ignores():
+    heard, adapter = [], Adapter()
+    private.listen(adapter, lambda kind, ufunc, frame: heard.append((kind, ufunc, frame.f_code.co_name)))
+    try:
+        with np.errstate(all="ignore"):
+            np.log(np.array([0.0, -1.0]))
+    finally:
+        adapter.remove()
+    here = sys._getframe().f_code.co_name
+    assert heard == [("divide", "log", here), ("invalid", "log", here)]
 
 
 def test_the_trace_function_is_gone_once_the_loop_is_known(run):
@@ -219,6 +227,28 @@ def test_numpys_own_exception_is_diagnosed_and_passes_through(run):
     """)
     assert type(ran.error) is FloatingPointError
     assert (ran.finding.cause, ran.finding.location.line) == ("log-of-zero", 5)
+
+
+def test_deep_recursion_has_the_room_that_it_has_unwatched(run):
+    code = """
+        import numpy as np
+        def depth(x):
+            try:
+                return depth(x + 1)
+            except RecursionError:
+                return x
+        print(depth(np.float64(0)))
+    """
+    assert run(code) == run(code, on_nan=None)
+
+
+@pytest.mark.slow
+def test_a_program_that_exits_on_its_own_check_is_diagnosed(tmp_path):
+    code = FAULTY.replace(
+        "        w -=", "        if np.isnan(error).any():\n            raise SystemExit(1)\n        w -="
+    )
+    outcome = whynan_run([write_script(tmp_path, code)], tmp_path)
+    assert (outcome.status, outcome.finding["cause"], outcome.finding["step"]) == (3, "divide-by-zero", 200)
 
 
 @pytest.mark.slow

@@ -31,8 +31,7 @@ class _NumpyAdapter(Adapter):
         self._program: Program | None = None
         self._preprocessing: Preprocessing | None = None
         self._cleared: set[str] = set()  # files that use no other framework
-        if private.AVAILABLE:
-            private.listen(self, self._on_error)
+        private.listen(self, self._on_error)
         session.annotators.append(self._annotate)
         self.on_remove(lambda: session.annotators.remove(self._annotate))
         frame = source.user_frame()

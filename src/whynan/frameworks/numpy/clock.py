@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
+import sys
 from dataclasses import dataclass
 from types import FrameType
 
@@ -52,6 +53,9 @@ class Clock:
         self.inner: Loop | None = None  # its batches, if they can be counted too
         self._stats: StepStats | None = None
         self._norms: dict[object, float] = {}
+        self._has_weights = False
+        self._last_stored: dict[Statement, int] = {}  # the serial number of each statement's latest node
+        self._carried: set[Statement] = set()
         self._updated: set[object] = set()  # the weights in `_stats`
         self._passes: dict[Statement, int] = {}  # seen so far, of each loop that has no counter
         self.roles: dict[str, Role] = {}  # of the variables that the loop computes
@@ -96,13 +100,12 @@ class Clock:
             for part in followed.context.nodes:
                 part.is_update |= part.site is not None and part.site.is_in(statement)
             self.roles[name] = "weight"
-            if (statement, before.shape) in self._updated:
-                self.flush()  # a step of many updates gets an entry for each
-            stats = self._open(step)
-            self._updated.add((statement, before.shape))
-            if len(self._norms) < _MAX_WEIGHTS and before.finite and np.any(before.value):
-                self._norms[statement, before.shape] = _norm(before)
-                self._stats = stats._replace(weight_norm=math.hypot(*self._norms.values()))
+            if not self._has_weights:
+                self._has_weights, self._norms = True, {}
+            self._measure(statement, before, step)
+        elif not self._has_weights and node.size > 1 and self._is_carried(followed, node):
+            self.roles.setdefault(name, "buffer")
+            self._measure(statement, node, step)
         elif is_loss(name, node) and node.finite and node.op != "add":  # a running total grows by itself
             self._stats = self._open(step)._replace(loss=float(np.ravel(node.value)[0]))
 
@@ -111,6 +114,24 @@ class Clock:
             self._session.history.add(self._stats)
             self._stats = None
             self._updated.clear()
+
+    def _is_carried(self, followed: Followed, node: Node) -> bool:
+        """Whether the statement reads what it stored the last time. With no weights in sight, that is the state."""
+        statement = followed.statement
+        last, self._last_stored[statement] = self._last_stored.get(statement), node.serial
+        if any(read.serial == last for read in followed.context.nodes) and np.asarray(node.value).dtype.kind == "f":
+            self._carried.add(statement)
+        return statement in self._carried
+
+    def _measure(self, statement: Statement, weight: Node, step: int) -> None:
+        key = statement, weight.shape
+        if key in self._updated:
+            self.flush()  # a step of many updates gets an entry for each
+        stats = self._open(step)
+        self._updated.add(key)
+        if len(self._norms) < _MAX_WEIGHTS and weight.finite and np.any(weight.value):
+            self._norms[key] = _norm(weight)
+            self._stats = stats._replace(weight_norm=min(math.hypot(*self._norms.values()), sys.float_info.max))
 
     def _open(self, step: int) -> StepStats:
         if self._stats is not None and self._stats.step != step:
@@ -164,4 +185,4 @@ def _is_update(value: Node) -> bool:
 def _norm(weight: Node) -> float:
     values = np.abs(np.asarray(weight.value, dtype=np.float64))
     largest = float(values.max())  # squares would overflow long before the weights do
-    return min(largest * float(np.linalg.norm(values / largest)), 1e308)
+    return largest * float(np.linalg.norm(values / largest))

@@ -25,6 +25,8 @@ from whynan.frameworks.numpy.syntax import text
 from whynan.source import is_user_file
 
 MAX_ITEMS = 64  # of a loop or a list that is evaluated item by item
+_MAX_ELEMENTS = 2**25  # of one result
+_MAX_BYTES = 512 * 2**20  # of all the results that are held
 MAPPINGS = (dict, defaultdict, OrderedDict)
 _PLAIN = (int, float, bool, str, range, type, type(None), type(...))
 _ARRAY_FACTS = ("shape", "size", "ndim", "dtype")
@@ -114,6 +116,9 @@ class Evaluator:
             numbers = [argument if type(argument) is Node else float(argument) for argument in given]
             inputs = numbers + [x for x in inputs if isinstance(x, Node) and x not in numbers]
         operands = [operand for operand in inputs if isinstance(operand, Node)]
+
+        if self.context.ledger.bytes > _MAX_BYTES or _is_too_large(op, function, operands):
+            return Opaque.of(given, named)
 
         def compute(values: list[Any]) -> Any:
             known = dict(zip(operands, values, strict=True))
@@ -374,6 +379,17 @@ def attribute(owner: Any, name: str) -> Any:
     if type(found) is staticmethod:
         return found.__func__
     return Opaque() if found is _MISSING or hasattr(type(found), "__get__") else found
+
+
+def _is_too_large(op: str, function: Callable[..., Any], operands: list[Node]) -> bool:
+    """Whether a second copy of the result could strain the memory. Slices and products of a data set are small."""
+    if function is operator.getitem or op == "matmul":
+        return False
+    try:
+        shapes = [np.broadcast_shapes(*(x.shape for x in operands))] if op in vocabulary.ELEMENTWISE else []
+    except ValueError:
+        shapes = []
+    return any(math.prod(shape) > _MAX_ELEMENTS for shape in shapes or [x.shape for x in operands])
 
 
 def _gather(things: Any, inputs: list[Node | float]) -> bool:

@@ -29,10 +29,13 @@ _PASSES = 12  # each statement that is new to us pays for about this many passes
 _SKIMMED_EVENTS = 30_000  # at the start, where a loop that only makes the data should not end the stretch
 _LIBRARY_CALLS = 3000  # in a row, after which we sit out the library's work; enough for one that calls `main`
 _STARTS_A_DEBUGGER = ("set_trace", "settrace", "breakpoint")
+_MAX_DEPTH = 100  # of recursion, where we would take up room that the program needs
 _MAX_BYTES = 256 * 2**20
 
 
 class Observer(Protocol):
+    trains: bool  # an update of weights has been seen
+
     def stored(self, followed: Followed, name: str, node: Node) -> None: ...
 
     def extension(self) -> int:
@@ -68,6 +71,7 @@ class Follower:
         self._seen: set[Statement] = set()
         self._statements = self._skims = self._library_calls = 0
         self._open = self._skimming = self._sitting_out = False
+        self.exit: SystemExit | None = None  # Python tells no one else of it
         self._thread = threading.get_ident()
         self._tracer, self._frame_tracer = self._on_call, self._on_event  # one identity each
 
@@ -88,12 +92,15 @@ class Follower:
         """The first stretch."""
         self._skims = _SKIMMED_EVENTS
         self._statements = 4 * _PASSES
-        self._attach(frames_to(frame))
+        if not any(map(_resizes, frames := frames_to(frame))):
+            self._attach(frames)
 
     def join(self, frame: FrameType, statements: int, birth: str | None = None) -> None:
         """Make sure that the statement at `frame` is followed, and at least `statements` more."""
         self._statements = max(self._statements, statements)
         frames = frames_to(frame)
+        if any(map(_resizes, frames)):
+            return
         if self._open and not self._sitting_out and sys.gettrace() is not self._tracer:
             self.stop()  # a debugger has been at work
         innermost = self._stack[-1] if self._open and self._stack else None
@@ -164,6 +171,9 @@ class Follower:
             if self._library_calls > _LIBRARY_CALLS:
                 self._sit_out(frame)
             return None
+        if _resizes(frame) or len(self._stack) > _MAX_DEPTH:
+            self.stop()
+            return None
         caller = self._stack[-1].current if self._stack else None
         self._stack.append(_Activation(frame))
         if caller and not self._skimming:
@@ -213,6 +223,8 @@ class Follower:
                 self._on_return(self._stack.pop(), argument)
             elif event == "exception" and argument[0] not in (StopIteration, GeneratorExit):
                 self._stack[-1].current = None
+                if argument[0] is SystemExit and len(self._stack) == 1:
+                    self.exit = argument[1].with_traceback(argument[2])
             failed = False
         if failed:
             self.stop()
@@ -268,7 +280,7 @@ class Follower:
 
     def _pause(self) -> None:
         self._statements = 0
-        if self._skims <= 0:
+        if self._skims <= 0 or self._observer.trains:
             self.stop()
             return
         self._skimming = True
@@ -297,8 +309,11 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def is_followed(code: CodeType) -> bool:
-    file = code.co_filename
-    return is_user_file(file) and syntax.has_statements(code) and not syntax.parsed(file).resizes
+    return is_user_file(code.co_filename) and syntax.has_statements(code)
+
+
+def _resizes(frame: FrameType) -> bool:
+    return syntax.parsed(frame.f_code.co_filename).resizes
 
 
 def _loops_on_one_line(statement: Statement) -> bool:

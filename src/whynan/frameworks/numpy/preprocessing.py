@@ -25,7 +25,6 @@ from whynan.frameworks.numpy.private import silence
 
 _MAX_BIRTHS = 32
 _MAX_LISTED = 8
-_MAX_EVALUATED_BYTES = 256 * 2**20
 _ERRORS = {"divide": "divide by zero", "over": "overflow", "invalid": "invalid value"}
 # Calls that leave NaN without any floating-point error.
 _GAP_MAKERS = re.compile(
@@ -46,15 +45,15 @@ class _Birth(NamedTuple):
 
 class Preprocessing:
     def __init__(self) -> None:
-        self._births: dict[tuple[CodeType, int], _Birth | None] = {}
+        self._births: dict[tuple[str, int, int], _Birth | None] = {}
 
     def is_new(self, frame: FrameType) -> bool:
-        return (frame.f_code, frame.f_lasti) not in self._births and len(self._births) < _MAX_BIRTHS
+        return _place(frame) not in self._births and len(self._births) < _MAX_BIRTHS
 
     def on_error(self, kind: str, ufunc: str, frame: FrameType) -> None:
         """Keep where it was, and which columns the statement's result has it in, unless the statement drops it."""
         code = frame.f_code
-        self._births[code, frame.f_lasti] = None
+        self._births[_place(frame)] = None
         statement = syntax.parsed(code.co_filename).by_line.get(frame.f_lineno)
         if statement is None:
             return
@@ -63,7 +62,7 @@ class Preprocessing:
             shape = getattr(value, "shape", None)
             columns = bad_columns(value) if shape and len(shape) == 2 else []
             error = f"{_ERRORS[kind]} encountered in {ufunc}"
-            self._births[code, frame.f_lasti] = _Birth(code, source.locate(code, frame.f_lasti), error, shape, columns)
+            self._births[_place(frame)] = _Birth(code, source.locate(code, frame.f_lasti), error, shape, columns)
 
     def annotate(self, finding: Finding) -> None:
         if finding.cause != "bad-input" or finding.framework == "numpy":
@@ -111,14 +110,16 @@ def describe_columns(columns: list[int], labels: list[str] | None) -> str:
     return f"column{'s' * (len(columns) > 1)} {', '.join(named)}{more}"
 
 
+def _place(frame: FrameType) -> tuple[str, int, int]:
+    return frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
+
+
 def _result_of(statement: ast.stmt, frame: FrameType) -> Any:
     """What the statement stores, if that can be worked out."""
     context = Context(Ledger(), fuel=60)
     executor = Executor(context, frame.f_code, frame.f_locals, frame.f_globals, frame.f_builtins)
     expression = statement.target if isinstance(statement, ast.AugAssign) else getattr(statement, "value", None)
-    names = [executor.names.get(node.id) for node in ast.walk(statement) if isinstance(node, ast.Name)]
-    arrays: list[Any] = [thing for thing in names if type(thing).__name__ in ("ndarray", "DataFrame")]
-    if expression is None or sum(array.size for array in arrays) * 8 > _MAX_EVALUATED_BYTES:
+    if expression is None:
         return None
     with silence():
         value = getattr(executor.evaluate(expression), "value", None)

@@ -2,6 +2,7 @@
 
 NumPy 2 holds the settings in a context variable, and `seterr`, `geterr` and `errstate` all reach it through two
 private functions. We stand in for those two: NumPy gets "log to a relay", and the program sees what it asked for.
+NumPy 1 holds them in a list for each thread, behind `geterrobj` and `seterrobj`, and gets the same treatment.
 """
 
 from __future__ import annotations
@@ -12,8 +13,10 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from whynan.frameworks import Adapter
 
@@ -23,14 +26,12 @@ Listener = Callable[[str, str, FrameType], None]
 _SETTINGS = {"divide by zero": "divide", "overflow": "over", "invalid value": "invalid"}
 _KINDS = ("divide", "over", "under", "invalid")
 
-try:
-    _umath: Any = importlib.import_module("numpy._core.umath")
-    _config: Any = importlib.import_module("numpy._core._ufunc_config")
-    _current, _make, _read = _umath._extobj_contextvar, _umath._make_extobj, _umath._get_extobj_dict
+_IS_NUMPY_1 = np.__version__.startswith("1.")
+
+config: Any = importlib.import_module("numpy.core._ufunc_config" if _IS_NUMPY_1 else "numpy._core._ufunc_config")
+if not _IS_NUMPY_1:
+    _current, _make, _read = config._extobj_contextvar, config._make_extobj, config._get_extobj_dict
     _IGNORE = _make(all="ignore", call=None)
-    AVAILABLE = True
-except (ImportError, AttributeError):  # NumPy 1
-    AVAILABLE = False
 
 
 class _Relay:
@@ -51,6 +52,32 @@ class _Relay:
 
 def listen(adapter: Adapter, listener: Listener) -> None:
     """Call `listener` on each error in this thread, also where the program ignores it, until `adapter` is removed."""
+    (_listen_to_numpy_1 if _IS_NUMPY_1 else _listen_to_numpy_2)(adapter, listener)
+
+
+def _listen_to_numpy_1(adapter: Adapter, listener: Listener) -> None:
+    umath = config.umath
+    shifts = {"divide": umath.SHIFT_DIVIDEBYZERO, "over": umath.SHIFT_OVERFLOW, "invalid": umath.SHIFT_INVALID}
+
+    def read() -> list[Any]:
+        size, mask, call = umath.geterrobj()
+        return [size, call.settings["mask"], call.settings["call"]] if isinstance(call, _Relay) else [size, mask, call]
+
+    def write(wanted: list[Any]) -> None:
+        size, mask, call = wanted
+        settings = {kind: config._errdict_rev[mask >> shift & 7] for kind, shift in shifts.items()}
+        if {*settings.values(), config._errdict_rev[mask >> umath.SHIFT_UNDERFLOW & 7]}.isdisjoint(("call", "log")):
+            call = _Relay(settings | {"mask": mask, "call": call}, listener)
+            for shift in (shift for kind, shift in shifts.items() if settings[kind] in ("warn", "ignore")):
+                mask = mask & ~(7 << shift) | umath.ERR_LOG << shift
+        umath.seterrobj([size, mask, call])
+
+    adapter.patch(config, "umath", SimpleNamespace(geterrobj=read, seterrobj=write))
+    write(read())
+    adapter.on_remove(lambda: umath.seterrobj(read()))
+
+
+def _listen_to_numpy_2(adapter: Adapter, listener: Listener) -> None:
     made: dict[tuple[Any, ...], Any] = {}
 
     def read() -> dict[str, Any]:
@@ -81,8 +108,8 @@ def listen(adapter: Adapter, listener: Listener) -> None:
             made[key] = result
         return result
 
-    adapter.patch(_config, "_get_extobj_dict", read)
-    adapter.patch(_config, "_make_extobj", make)
+    adapter.patch(config, "_get_extobj_dict", read)
+    adapter.patch(config, "_make_extobj", make)
     _current.set(make())
     adapter.on_remove(lambda: _current.set(_make(**read())))
 
@@ -107,15 +134,15 @@ def silence() -> Iterator[None]:
     entry = ("ignore", _ThisThread(), Warning, None, 0)
     filters.insert(0, entry)
     try:
-        if AVAILABLE:
+        if _IS_NUMPY_1:
+            with np.errstate(all="ignore"):
+                yield
+        else:
             token = _current.set(_IGNORE)
             try:
                 yield
             finally:
                 _current.reset(token)
-        else:
-            with importlib.import_module("numpy").errstate(all="ignore"):
-                yield
     finally:
         if entry in filters:
             filters.remove(entry)

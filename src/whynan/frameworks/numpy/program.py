@@ -28,7 +28,7 @@ POLICIES: tuple[Policy, ...] = ("stop", "continue")
 _AFTER_A_BIRTH = 200  # statements to follow; a quarter of that when the same place repeats itself
 _PATIENCE = 12_000  # further statements in the whole run, while a NaN is about that nothing has checked for
 _EXTENSION = 25
-_BORN_NAN_COST = 6  # a NaN from arithmetic does its harm soon, but a gap in the data may wait for its batch
+_BORN_NAN_COST = 15  # a NaN from arithmetic does its harm soon, but a gap in the data may wait for its batch
 
 
 class Program(Adapter):
@@ -61,7 +61,7 @@ class Program(Adapter):
         if not self._follower.in_its_thread:
             return
         self._follower.note_birth(ufunc)
-        count = self._count((kind, frame.f_code, frame.f_lasti, frame.f_back and frame.f_back.f_lasti))
+        count = self._count((kind, id(frame.f_code), frame.f_lasti, frame.f_back and frame.f_back.f_lasti))
         if count and self._is_ours(frame):
             self._computes = True
             self._join(frame, _AFTER_A_BIRTH if count == 1 else _AFTER_A_BIRTH // 4, ufunc)
@@ -98,6 +98,9 @@ class Program(Adapter):
         if not self._is_ours(None):
             return
         self.remove()
+        error = error or self._follower.exit
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
         fault = self._symptoms.at_end() if error is None else self._symptoms.fault or self._crashed_on(error)
         if fault and not fault.node.nans and not self._ledger.suspects and fault.node.roots[0].origin == "lost":
             fault = None  # an infinity that no arithmetic made
@@ -118,9 +121,9 @@ class Program(Adapter):
         return self.active
 
     def _count(self, place: Hashable) -> int:
-        """How often this has happened at `place`, or 0 unless that is a power of two: harmless births repeat."""
+        """How often this has happened at `place`, or 0 unless that is a power of four: harmless births repeat."""
         self._counts[place] = count = self._counts[place] + 1
-        return 0 if count & (count - 1) else count
+        return count if count.bit_count() == 1 and count.bit_length() % 2 else 0
 
     def _join(self, frame: FrameType, statements: int, birth: str | None = None) -> None:
         with self._session.guard("following a NumPy statement"), private.silence():
@@ -133,7 +136,7 @@ class Program(Adapter):
         if user is None:
             self._symptoms.printed(line, None, [])
             return
-        place = (user.f_code, user.f_lasti, user.f_back and user.f_back.f_lasti)
+        place = (id(user.f_code), user.f_lasti, user.f_back and user.f_back.f_lasti)
         count = self._count(place)
         if count:
             self._join(user, _AFTER_A_BIRTH // 4)
@@ -141,7 +144,7 @@ class Program(Adapter):
             found = ((followed.statement, _non_finite(followed)) for followed in self._follower.running[:2])
             self._shown[place] = next((pair for pair in found if pair[1]), None) or self._unseen_number(line)
             self._follower.leave()
-        self._symptoms.printed(line, *self._shown[place])
+        self._symptoms.printed(line, *self._shown.get(place, (None, [])))
 
     def _unseen_number(self, line: str) -> tuple[Statement | None, list[Node]]:
         """The number came from where we cannot look, such as a string or a library's object."""

@@ -21,7 +21,8 @@ def diagnose(session: Session, fault: Fault, ledger: Ledger, clock: Clock) -> Fi
     finding.symptom = fault.description
     with session.guard("adding detail to a finding"):
         _add_data_origin(diagnosis)
-        _add_meaning_of_step(finding, diagnosis, clock)
+        _add_meaning_of_step(diagnosis, fault, clock)
+        _add_first_time(diagnosis, ledger)
         if finding.location and (finding.location.file, finding.location.line) != (location.file, location.line):
             finding.related.append(Related("it shows", location))
     return finding
@@ -44,10 +45,19 @@ def _add_data_origin(diagnosis: Diagnosis) -> None:
         finding.notes.append(f"in `{data.name}` it is in {describe_columns(bad_columns(data.value), data.columns)}.")
 
 
-def _add_meaning_of_step(finding: Finding, diagnosis: Diagnosis, clock: Clock) -> None:
-    born = _born_in(diagnosis)
-    if clock.loop is None or (born and born.op and not born.in_loop):
-        finding.step = 0 if finding.phase == "input" else None
+def _add_first_time(diagnosis: Diagnosis, ledger: Ledger) -> None:
+    """A loss that is NaN in every step is diagnosed in the one that was printed."""
+    finding, born = diagnosis.finding, _born_in(diagnosis)
+    if born and born.op and finding.step:
+        steps = [root.step for node in ledger.escapes for root in node.roots if root.site == born.site]
+        if (first := min((step for step in steps if step is not None), default=finding.step)) < finding.step:
+            finding.notes.append(f"this expression had already made such a value in step {first}.")
+
+
+def _add_meaning_of_step(diagnosis: Diagnosis, fault: Fault, clock: Clock) -> None:
+    finding, born = diagnosis.finding, _born_in(diagnosis)
+    if clock.loop is None or (born and not born.in_loop and (born.op or not fault.node.in_loop)):
+        finding.step = 0 if finding.phase == "input" and fault.node.in_loop else None
     elif not clock.loop.exact:
         finding.step = None
     elif finding.step:

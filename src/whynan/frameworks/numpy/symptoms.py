@@ -118,4 +118,4 @@ def is_about_numbers(error: BaseException, statement: Statement) -> bool:
     """Whether a non-finite value could be the reason for an exception, as it cannot be for a wrong shape or key."""
     if isinstance(statement.node, ast.Raise | ast.Assert) or _ABOUT_NUMBERS.search(str(error)):
         return True
-    return isinstance(error, FloatingPointError | RuntimeWarning | np.linalg.LinAlgError)
+    return isinstance(error, SystemExit | FloatingPointError | RuntimeWarning | np.linalg.LinAlgError)

@@ -73,7 +73,7 @@ class File:
     by_line: dict[int, Statement] = field(default_factory=dict)
     functions: dict[tuple[int, str], list[ast.FunctionDef | ast.Lambda]] = field(default_factory=dict)
     imports: set[str] = field(default_factory=set)  # top-level package names
-    resizes: bool = False  # `a.resize(n)` fails on an array that we refer to, so such a file is not followed
+    resizes: bool = False  # `a.resize(n)` fails under a trace function, so such a file is not followed
 
 
 def targets_of(node: ast.AST) -> list[ast.expr]:
