@@ -237,9 +237,9 @@ def test_deep_recursion_has_the_room_that_it_has_unwatched(run):
                 return depth(x + 1)
             except RecursionError:
                 return x
-        print(depth(np.float64(0)))
+        print(depth(np.float64(0)) - depth(np.float64(0)))  # only the first is followed
     """
-    assert run(code) == run(code, on_nan=None)
+    assert run(code).stdout == "0.0\n"
 
 
 @pytest.mark.slow

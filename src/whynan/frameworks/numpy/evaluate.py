@@ -9,10 +9,10 @@ import ast
 import copy
 import math
 import operator
-from collections import ChainMap, OrderedDict, defaultdict
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +21,13 @@ from whynan import vocabulary
 from whynan.frameworks.numpy import operations
 from whynan.frameworks.numpy.graph import Node, Opaque, Site, is_numeric
 from whynan.frameworks.numpy.ledger import Ledger
+from whynan.frameworks.numpy.objects import MAPPINGS, PLAIN, attribute, filled, gather_inputs, key_of
 from whynan.frameworks.numpy.syntax import text
 from whynan.source import is_user_file
 
 MAX_ITEMS = 64  # of a loop or a list that is evaluated item by item
 _MAX_ELEMENTS = 2**25  # of one result
 _MAX_BYTES = 512 * 2**20  # of all the results that are held
-MAPPINGS = (dict, defaultdict, OrderedDict)
-_PLAIN = (int, float, bool, str, range, type, type(None), type(...))
 _ARRAY_FACTS = ("shape", "size", "ndim", "dtype")
 _MISSING = object()
 
@@ -110,7 +109,7 @@ class Evaluator:
         named = {key: self.lifted(argument, at) for key, argument in keywords.items()}
         inputs: list[Node | float] = []
         self.context.fuel -= 1
-        if self.context.fuel < 0 or not _gather([*given, *named.values()], inputs):
+        if self.context.fuel < 0 or not gather_inputs([*given, *named.values()], inputs):
             return Opaque.of(given, named)
         if op in vocabulary.ELEMENTWISE and all(type(argument) in (Node, int, float, bool) for argument in given):
             numbers = [argument if type(argument) is Node else float(argument) for argument in given]
@@ -122,10 +121,10 @@ class Evaluator:
 
         def compute(values: list[Any]) -> Any:
             known = dict(zip(operands, values, strict=True))
-            extra = {key: _fill(argument, known) for key, argument in named.items()}
+            extra = {key: filled(argument, known) for key, argument in named.items()}
             if type(extra.get("out")) is np.ndarray:
                 extra["out"] = extra["out"].copy()
-            return function(*_fill(given, known), **extra)
+            return function(*filled(given, known), **extra)
 
         try:
             result = compute([operand.value for operand in operands])
@@ -169,7 +168,7 @@ class Evaluator:
         value = self.evaluate(node)
         if type(value) is Node:
             return bool(value.value) if value.size == 1 else None
-        return bool(value) if type(value) in (*_PLAIN, list, tuple, dict) else None
+        return bool(value) if type(value) in (*PLAIN, list, tuple, dict) else None
 
     def _on_constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -263,7 +262,7 @@ class Evaluator:
         if owner is np.c_ or owner is np.r_:
             return self.apply("move", owner.__getitem__, node, index)
         if type(owner) in (list, tuple) and type(index) is slice:
-            return owner[index] if _gather([index.start, index.stop, index.step], []) else Opaque()
+            return owner[index] if gather_inputs([index.start, index.stop, index.step], []) else Opaque()
         key = key_of(index)
         if store := self.stores.get((id(owner), key)):
             return store.value
@@ -345,42 +344,6 @@ class Evaluator:
         return _MISSING
 
 
-def key_of(index: Any) -> Any:
-    """A dict's key or a list's position as plain Python; None if it is anything more."""
-    if type(index) is Node and not index.shape:
-        return np.asarray(index.value).item()
-    if type(index) is tuple:
-        parts = tuple(map(key_of, index))
-        return None if None in parts else parts
-    return index if type(index) in (int, str) else None
-
-
-def attribute(owner: Any, name: str) -> Any:
-    """`getattr` that runs none of the program's code."""
-    if type(owner) is ModuleType:
-        return vars(owner).get(name, Opaque())
-    is_class = issubclass(type(owner), type)
-    classes = (owner if is_class else type(owner)).__mro__
-    found = next((vars(cls)[name] for cls in classes if name in vars(cls)), _MISSING)
-    if type(found) is MemberDescriptorType or type(found).__name__ == "_tuplegetter":  # a slot or a named field
-        try:
-            return found.__get__(owner)  # type: ignore[attr-defined]
-        except (AttributeError, TypeError):
-            return Opaque()
-    if not is_class and not hasattr(type(found), "__set__"):
-        try:
-            return object.__getattribute__(owner, "__dict__")[name]
-        except (AttributeError, KeyError):
-            pass
-    if type(found) is FunctionType:
-        return found if is_class else MethodType(found, owner)
-    if type(found) is property and not is_class:
-        return found
-    if type(found) is staticmethod:
-        return found.__func__
-    return Opaque() if found is _MISSING or hasattr(type(found), "__get__") else found
-
-
 def _is_too_large(op: str, function: Callable[..., Any], operands: list[Node]) -> bool:
     """Whether a second copy of the result could strain the memory. Slices and products of a data set are small."""
     if function is operator.getitem or op == "matmul":
@@ -390,29 +353,3 @@ def _is_too_large(op: str, function: Callable[..., Any], operands: list[Node]) -
     except ValueError:
         shapes = []
     return any(math.prod(shape) > _MAX_ELEMENTS for shape in shapes or [x.shape for x in operands])
-
-
-def _gather(things: Any, inputs: list[Node | float]) -> bool:
-    """Add the nodes and non-finite numbers in `things` to `inputs`. False if any of them is not plain data."""
-    for thing in things:
-        if type(thing) is Node:
-            inputs.append(thing)
-            if thing.columns is not None:
-                return False
-        elif type(thing) in (list, tuple):
-            if len(thing) > 10**5 or not _gather(thing, inputs):
-                return False
-        elif type(thing) is float and not math.isfinite(thing):
-            inputs.append(thing)
-        elif type(thing) is type:
-            if thing not in (int, float, bool) and not issubclass(thing, np.generic):
-                return False
-        elif type(thing) not in (*_PLAIN, slice) and not issubclass(type(thing), np.dtype | np.generic):
-            return False
-    return True
-
-
-def _fill(thing: Any, known: dict[Node, Any]) -> Any:
-    if type(thing) is Node:
-        return known[thing]
-    return type(thing)(_fill(item, known) for item in thing) if type(thing) in (list, tuple) else thing

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
 from types import FunctionType
 from typing import Any
 
 from whynan.frameworks.numpy import operations, syntax
-from whynan.frameworks.numpy.evaluate import MAPPINGS, Evaluator, Store, key_of
+from whynan.frameworks.numpy.evaluate import Evaluator, Store
 from whynan.frameworks.numpy.graph import Node, Opaque
+from whynan.frameworks.numpy.objects import MAPPINGS, key_of
 
 _MAX_DEPTH = 12
 
@@ -37,7 +39,7 @@ class Executor(Evaluator):
         except (TypeError, ValueError):
             return unknown
         bound.apply_defaults()
-        callee = Executor(self.context, code, closure, function.__globals__, function.__builtins__)
+        callee = Executor(self.context, code, closure, function.__globals__, vars(builtins))
         callee.overlay.update(bound.arguments)
         callee.stores, callee.depth = self.stores, self.depth + 1
         if isinstance(definition, ast.Lambda):

@@ -110,10 +110,16 @@ def lower(fault: Fault, escapes: list[Node], roles: dict[str, Role]) -> NumpyTra
         framework="numpy",
         step=next((step for step in (*steps, fault.node.step, fault.step) if step is not None), 0),
         ops=ops,
-        symptoms=[Symptom(fault.kind, values[fault.node], fault.name or None)],
+        symptoms=[Symptom(fault.kind, values[fault.node], fault.name or None, _subject(fault))],
         notes=notes,
         nodes={value: node for node, value in values.items()},
     )
+
+
+def _subject(fault: Fault) -> str | None:
+    if not fault.name:
+        return "the result"
+    return f"`{fault.name}`" if fault.kind == "output" else None
 
 
 def births(symptom: Node) -> list[Node]:

@@ -7,16 +7,18 @@ what the variable really holds, so a statement whose inputs have changed since i
 from __future__ import annotations
 
 import ast
+import operator
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from whynan.frameworks.numpy import syntax
-from whynan.frameworks.numpy.evaluate import MAPPINGS, MAX_ITEMS, Context, attribute
+from whynan.frameworks.numpy.evaluate import MAX_ITEMS, Context
 from whynan.frameworks.numpy.execute import Executor, variable_of
 from whynan.frameworks.numpy.graph import Node, Opaque, is_numeric, matches, snapshot
 from whynan.frameworks.numpy.ledger import Ledger, contents
+from whynan.frameworks.numpy.objects import MAPPINGS, attribute
 from whynan.frameworks.numpy.statement import Followed
 from whynan.frameworks.numpy.syntax import Statement
 
@@ -43,6 +45,8 @@ def recover(context: Context, frame: FrameType, statement: Statement, caller: Fo
     assigned = [_names_set_by(node) for node in (*earlier, statement.node)]
     if caller and caller.awaited and not statement.loops:  # a parameter that has been assigned to since
         executor.overlay.update({n: v for n, v in caller.arguments.items() if any(n in names for names in assigned)})
+    for node in reversed(earlier):
+        _take_back_update(executor, node)
     for position, node in enumerate(earlier):
         if isinstance(node, ast.Expr | ast.Assert):
             continue
@@ -60,6 +64,19 @@ def recover(context: Context, frame: FrameType, statement: Statement, caller: Fo
         if type(owner) is not list:
             _link(context.ledger, predicted, owner.get(key) if type(owner) in MAPPINGS else attribute(owner, key), key)
     return executor.overlay
+
+
+def _take_back_update(executor: Executor, statement: ast.stmt) -> None:
+    """After `w -= step`, the statements before it need the old `w`, which is `w + step` but for rounding."""
+    if not isinstance(statement, ast.AugAssign) or not isinstance(statement.op, ast.Sub):
+        return
+    target = statement.target
+    if isinstance(target, ast.Subscript) or syntax.text(target) in map(syntax.text, ast.walk(statement.value)):
+        return
+    now = executor.evaluate(target)
+    before = executor.apply("add", operator.add, statement, now, executor.evaluate(statement.value))
+    if type(before) is type(now) is Node and before.finite and before.shape == now.shape:
+        executor.assign(target, Node(before.value, name=now.name), statement)
 
 
 def undo_in_place(followed: Followed, frame: FrameType, recovered: dict[str, Any]) -> None:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from whynan.frameworks.numpy import operations, syntax
-from whynan.frameworks.numpy.evaluate import MAPPINGS, MAX_ITEMS, Context, attribute, key_of
+from whynan.frameworks.numpy.evaluate import MAX_ITEMS, Context
 from whynan.frameworks.numpy.execute import Executor
 from whynan.frameworks.numpy.graph import Node, Opaque, matches, snapshot
 from whynan.frameworks.numpy.ledger import bad_columns, columns_of, contents
+from whynan.frameworks.numpy.objects import MAPPINGS, attribute, key_of
 from whynan.frameworks.numpy.syntax import Statement, text
 
 
