@@ -1,0 +1,168 @@
+"""How each remedy is written in each framework. Advice and patches share this table.
+
+A form names modules in full, and `_0`, `_1` stand for operands. A patch respells both in the user's own words.
+"""
+
+from __future__ import annotations
+
+import re
+
+_ARRAY_FORMS = {
+    "at_least": "XP.maximum(_0, {low})",
+    "at_most": "XP.minimum(_0, {high})",
+    "between": "XP.clip(_0, {low}, {high})",
+    "one_unless_positive": "XP.where(_0 > 0, _0, 1.0)",
+    "one_if_zero": "XP.where(_0 == 0, 1.0, _0)",
+    "zero_nans": "XP.nan_to_num(_0)",
+    "zero_non_finite": "XP.nan_to_num(_0, posinf=0.0, neginf=0.0)",
+    "safe_norm": "XP.sqrt(XP.sum(XP.square(_0){options}) + {eps})",
+    "safe_std": "XP.sqrt(XP.var(_0{options}) + {eps})",
+    "safe_hypot": "XP.sqrt(_0**2 + _1**2 + {eps})",
+    "safe_mean": "XP.sum(_0) / max(_0.size, 1)",
+    "safe_mean_over": "XP.sum(_0{options}) / max(_0.shape[{axis}], 1)",
+    "spread_diagonal": "_0 + XP.diag(XP.linspace(0.0, {eps}, _0.shape[-1]))",
+    "float32": "_0.astype(XP.float32)",
+}
+
+
+def _on(module: str, **own: str) -> dict[str, str]:
+    return {name: form.replace("XP", module) for name, form in _ARRAY_FORMS.items()} | own
+
+
+_FORMS: dict[str, dict[str, str]] = {
+    "torch": {
+        "at_least": "_0.clamp_min({low})",
+        "at_most": "_0.clamp_max({high})",
+        "between": "_0.clamp({low}, {high})",
+        "one_unless_positive": "torch.where(_0 > 0, _0, 1.0)",
+        "one_if_zero": "torch.where(_0 == 0, 1.0, _0)",
+        "zero_nans": "_0.nan_to_num()",
+        "zero_non_finite": "_0.nan_to_num(posinf=0.0, neginf=0.0)",
+        "safe_norm": "(_0.square().sum({bare_options}) + {eps}).sqrt()",
+        "safe_std": "(_0.var({bare_options}) + {eps}).sqrt()",
+        "safe_hypot": "(_0**2 + _1**2 + {eps}).sqrt()",
+        "safe_mean": "_0.sum() / max(_0.numel(), 1)",
+        "safe_mean_over": "_0.sum({bare_options}) / max(_0.shape[{axis}], 1)",
+        "spread_diagonal": "_0 + torch.linspace(0, {eps}, _0.shape[-1], device=_0.device).diag()",
+        "float32": "_0.float()",
+        "log_softmax": "torch.log_softmax(_0, dim={axis})",
+        "softmax": "torch.softmax(_0, dim={axis})",
+        "log_sigmoid": "torch.nn.functional.logsigmoid(_0)",
+        "sigmoid": "torch.sigmoid(_0)",
+        "softplus": "torch.nn.functional.softplus(_0)",
+        "logsumexp": "torch.logsumexp(_0{options})",
+        "xlogy": "torch.xlogy(_0, _1)",
+        "unmask_full_rows": "_0 & ~_0.all(dim=-1, keepdim=True)",
+        "clip_gradients": "torch.nn.utils.clip_grad_norm_(model.parameters(), {norm})",
+        "epsilon": "eps",
+    },
+    "libtorch": {
+        "at_least": "_0.clamp_min({low})",
+        "at_most": "_0.clamp_max({high})",
+        "between": "_0.clamp({low}, {high})",
+        "one_unless_positive": "torch::where(_0 > 0, _0, 1.0)",
+        "zero_nans": "torch::nan_to_num(_0)",
+        "safe_norm": "(_0.square().sum() + {eps}).sqrt()",
+        "safe_mean": "_0.sum() / std::max<int64_t>(_0.numel(), 1)",
+        "float32": "_0.to(torch::kFloat32)",
+        "log_softmax": "torch::log_softmax(_0, {axis})",
+        "log_sigmoid": "torch::log_sigmoid(_0)",
+        "softplus": "torch::softplus(_0)",
+        "logsumexp": "torch::logsumexp(_0, -1)",
+        "clip_gradients": "torch::nn::utils::clip_grad_norm_(model->parameters(), {norm})",
+        "epsilon": "eps",
+    },
+    "tensorflow": {
+        "at_least": "tensorflow.maximum(_0, {low})",
+        "at_most": "tensorflow.minimum(_0, {high})",
+        "between": "tensorflow.clip_by_value(_0, {low}, {high})",
+        "one_unless_positive": "tensorflow.where(_0 > 0, _0, tensorflow.ones_like(_0))",
+        "one_if_zero": "tensorflow.where(tensorflow.equal(_0, 0), tensorflow.ones_like(_0), _0)",
+        "zero_nans": "tensorflow.where(tensorflow.math.is_nan(_0), tensorflow.zeros_like(_0), _0)",
+        "zero_non_finite": "tensorflow.where(tensorflow.math.is_finite(_0), _0, tensorflow.zeros_like(_0))",
+        "safe_norm": "tensorflow.sqrt(tensorflow.reduce_sum(tensorflow.square(_0){options}) + {eps})",
+        "safe_std": "tensorflow.sqrt(tensorflow.math.reduce_variance(_0{options}) + {eps})",
+        "safe_mean": (
+            "tensorflow.math.divide_no_nan(tensorflow.reduce_sum(_0), tensorflow.cast(tensorflow.size(_0), _0.dtype))"
+        ),
+        "safe_mean_over": (
+            "tensorflow.math.divide_no_nan(tensorflow.reduce_sum(_0{options}), "
+            "tensorflow.cast(tensorflow.shape(_0)[{axis}], _0.dtype))"
+        ),
+        "spread_diagonal": "_0 + tensorflow.linalg.diag(tensorflow.linspace(0.0, {eps}, _0.shape[-1]))",
+        "divide_no_nan": "tensorflow.math.divide_no_nan(_0, _1)",
+        "float32": "tensorflow.cast(_0, tensorflow.float32)",
+        "log_softmax": "tensorflow.nn.log_softmax(_0, axis={axis})",
+        "softmax": "tensorflow.nn.softmax(_0, axis={axis})",
+        "log_sigmoid": "tensorflow.math.log_sigmoid(_0)",
+        "sigmoid": "tensorflow.sigmoid(_0)",
+        "softplus": "tensorflow.nn.softplus(_0)",
+        "logsumexp": "tensorflow.reduce_logsumexp(_0{options})",
+        "xlogy": "tensorflow.math.xlogy(_0, _1)",
+        "clip_gradients": "tensorflow.clip_by_global_norm(gradients, {norm})",
+        "epsilon": "epsilon",
+    },
+    "keras": _on(
+        "keras.ops",
+        safe_mean="keras.ops.sum(_0) / keras.ops.cast(keras.ops.maximum(keras.ops.size(_0), 1), _0.dtype)",
+        divide_no_nan="keras.ops.divide_no_nan(_0, _1)",
+        float32='keras.ops.cast(_0, "float32")',
+        log_softmax="keras.ops.log_softmax(_0, axis={axis})",
+        softmax="keras.ops.softmax(_0, axis={axis})",
+        log_sigmoid="keras.ops.log_sigmoid(_0)",
+        sigmoid="keras.ops.sigmoid(_0)",
+        softplus="keras.ops.softplus(_0)",
+        logsumexp="keras.ops.logsumexp(_0{options})",
+        clip_gradients="global_clipnorm={norm}",
+        epsilon="epsilon",
+    ),
+    "jax": _on(
+        "jax.numpy",
+        log_softmax="jax.nn.log_softmax(_0, axis={axis})",
+        softmax="jax.nn.softmax(_0, axis={axis})",
+        log_sigmoid="jax.nn.log_sigmoid(_0)",
+        sigmoid="jax.nn.sigmoid(_0)",
+        softplus="jax.nn.softplus(_0)",
+        logsumexp="jax.nn.logsumexp(_0{options})",
+        xlogy="jax.scipy.special.xlogy(_0, _1)",
+        clip_gradients="optax.clip_by_global_norm({norm})",
+        epsilon="eps",
+    ),
+    "numpy": _on(
+        "numpy",
+        log_softmax="_0 - numpy.logaddexp.reduce(_0, axis={axis}, keepdims=True)",
+        softmax="numpy.exp(_0 - numpy.logaddexp.reduce(_0, axis={axis}, keepdims=True))",
+        log_sigmoid="-numpy.logaddexp(0, -_0)",
+        softplus="numpy.logaddexp(0, _0)",
+        logsumexp="numpy.logaddexp.reduce(_0{options})",
+        clip_gradients="gradient *= min(1, {norm} / numpy.linalg.norm(gradient))",
+        epsilon="eps",
+    ),
+}
+_EVERYWHERE = {"plus": "_0 + {eps}", "number": "{number}"}
+
+USUAL_ALIASES = {"torch.nn.functional": "F", "tensorflow": "tf", "jax.numpy": "jnp", "numpy": "np"}
+
+
+def form(framework: str, name: str, **settings: object) -> str | None:
+    """None where the framework has no such form. `options` are a call's further arguments, each after a comma."""
+    text = _FORMS.get(framework, {}).get(name) or _EVERYWHERE.get(name)
+    options = str(settings.pop("options", ""))
+    words = {key: literal(value) if isinstance(value, float) else value for key, value in settings.items()}
+    return text and text.format(options=options, bare_options=options.removeprefix(", "), **words)
+
+
+def example(framework: str | None, name: str, operand: str = "x", **settings: object) -> str:
+    """A form as people usually write it, in backticks."""
+    text = form(framework if framework in _FORMS else "numpy", name, **settings) or name
+    for module, alias in USUAL_ALIASES.items():
+        text = re.sub(rf"(?<![\w.]){re.escape(module)}\b", alias, text)
+    return "`" + re.sub(r"\b_0\b", lambda _: operand, text) + "`"
+
+
+def literal(number: float) -> str:
+    """As a person would type it: 1e-6, -1e9, 80.0."""
+    if number and not 1e-2 <= abs(number) < 1e3:
+        digits, exponent = f"{number:.6e}".split("e")
+        return f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
+    return repr(float(f"{number:.9g}"))
