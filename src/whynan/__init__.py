@@ -7,12 +7,21 @@ import importlib
 TYPE_CHECKING = False  # importing typing would add to the start-up of every watched process
 if TYPE_CHECKING:
     from whynan.api import watch
+    from whynan.capsule import load_capsule
     from whynan.finding import Finding, NonFiniteError
+    from whynan.keeping import keep_nans
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "NonFiniteError", "watch"]
+__all__ = ["Finding", "NonFiniteError", "keep_nans", "load_capsule", "watch"]
 
-_HOMES = {"Finding": "finding", "NonFiniteError": "finding", "watch": "api", "load_ipython_extension": "notebook"}
+_HOMES = {
+    "Finding": "finding",
+    "NonFiniteError": "finding",
+    "watch": "api",
+    "keep_nans": "keeping",
+    "load_capsule": "capsule",
+    "load_ipython_extension": "notebook",
+}
 
 
 def __getattr__(name: str) -> object:

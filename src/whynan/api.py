@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from whynan import watcher
 from whynan.errors import InputError
@@ -46,6 +47,10 @@ def watch(
         raise InputError(f"on_nan must be one of {', '.join(POLICIES)}, not {on_nan!r}")
     if max_failures < 1:
         raise InputError(f"max_failures must be at least 1, not {max_failures}")
+    if capsule is not None:
+        from whynan.capsule import check_destination
+
+        check_destination(Path(capsule))
     from whynan.render.live import LivePrinter
 
     printer = LivePrinter(sys.stderr)

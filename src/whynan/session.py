@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import sys
 import threading
@@ -56,6 +57,7 @@ class Session:
         self.annotators: list[Callable[[Finding], None]] = []
         self.debugger: Callable[[Diagnosis], None] | None = None
         self._latest: Diagnosis | None = None
+        self._latest_step: tuple[Trace | None, History] | None = None
         self._by_signature: dict[Hashable, Finding] = {}
         self._failures_in_a_row = 0
         self._published_at = 0.0
@@ -122,8 +124,10 @@ class Session:
             from whynan.pipeline import examine
 
             diagnosis = examine(build, seen, self.history, with_fixes=with_fixes)
-        if self.debugger or self.options.capsule:
+        if self.debugger:
             self._latest = diagnosis
+        if self.options.capsule and not any(finding.capsule for finding in self.report.findings):
+            self._latest_step = diagnosis.trace, copy.deepcopy(self.history)
         return diagnosis
 
     def known(self, signature: Hashable) -> Finding | None:
@@ -192,9 +196,9 @@ class Session:
         with self.guard("saving the capsule"):
             from whynan import capsule
 
-            trace = self._latest.trace if self._latest else None
+            (trace, history), self._latest_step = self._latest_step or (None, self.history), None
             try:
-                capsule.save(folder, finding, trace, self.history)
+                capsule.save(folder, finding, trace, history)
             except (OSError, InputError) as error:
                 self.warn(f"the capsule was not saved: {getattr(error, 'strerror', None) or error}")
             else:

@@ -7,6 +7,7 @@ was born there. Further runs leave births unhealed, to find the first one that b
 from __future__ import annotations
 
 import bisect
+import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,12 +18,13 @@ from whynan.analysis.graph import ancestors
 from whynan.analysis.numbers import Taint, is_float, ordinary, taint_of
 from whynan.analysis.runs import Survey, run_until
 from whynan.trace import Op, Symptom, Tensor, Trace, Value
-from whynan.vocabulary import ELEMENTWISE, MOVES
+from whynan.vocabulary import ELEMENTWISE, MOVES, SELECTIONS, SOFTMAXES
 
 if TYPE_CHECKING:
     from whynan.trace import Array
 
 _FINITE, _INFINITE, _NAN = range(3)
+_MAY_ABSORB = MOVES | SELECTIONS | SOFTMAXES
 _MEANT_TO_DROP = MOVES | {"where", "index", "nan_to_num", "nansum"}
 
 Replace = Callable[["Array", "Array"], "Array"]
@@ -127,12 +129,20 @@ class Healer:
         return self._replace(array, born)
 
     def _run_healing(self, births: set[Value]) -> int | None:
+        read_by_births = {operand for value in births if value.producer for operand in value.producer.operands}
+        spoiled: dict[Value, Array] = {}
+
         def heal(value: Value, array: Array) -> Array | None:
-            if value not in births:
-                return None
-            # An element born infinite that is now NaN has been reached by an unhealed birth too.
-            own = np.where(self._born_nan[value], np.isnan(array), np.isinf(array))
-            return self._replace(array, self.births[value] & own)
+            healed = None
+            if value in births:
+                # Healing must not hide what an unhealed birth has passed on to the same elements.
+                own = np.where(self._born_nan[value], np.isnan(array), np.isinf(array))
+                own = own & ~_passed_on(value.producer, spoiled, array.shape, _MAY_ABSORB)
+                healed = self._replace(array, self.births[value] & own)
+            if value in read_by_births:
+                bad = ~np.isfinite(array if healed is None else healed) & ~self._deliberate.get(value, np.False_)
+                spoiled.update({value: bad} if bad.any() else {})
+            return healed
 
         return self._run(heal)
 
@@ -169,13 +179,18 @@ class Healer:
             return np.asarray(False)
         if any(isinstance(operand, float) and np.isinf(operand) for operand in op.inputs):
             return np.asarray(True)
-        masks = [self._deliberate[operand] for operand in op.operands if operand in self._deliberate]
-        if masks and op.name in ELEMENTWISE:
-            try:
-                return np.broadcast_to(np.logical_or.reduce(np.broadcast_arrays(*masks)), array.shape)
-            except ValueError:
-                pass
-        return np.asarray(bool(masks))
+        return _passed_on(op, self._deliberate, array.shape, ())
+
+
+def _passed_on(op: Op | None, marked: dict[Value, Array], shape: tuple[int, ...], absorbing: Collection[str]) -> Array:
+    """The results that marked operand elements reach: for an op that mixes elements, all unless it is `absorbing`."""
+    masks = [marked[operand] for operand in op.operands if operand in marked] if op else []
+    if op is None or not masks:
+        return np.asarray(False)
+    if op.name in ELEMENTWISE:
+        with contextlib.suppress(ValueError):
+            return np.broadcast_to(np.logical_or.reduce(np.broadcast_arrays(*masks)), shape)
+    return np.asarray(op.name not in absorbing)
 
 
 def _is_deliberate_source(value: Value, array: Array) -> bool:

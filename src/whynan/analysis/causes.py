@@ -64,6 +64,12 @@ def uninitialized(birth: Birth) -> Verdict | None:
     return Verdict("uninitialized", "memory that was never written", why)
 
 
+def leftovers(birth: Birth) -> Op | None:
+    """The `empty` op whose finite but absurd contents overflowed later."""
+    unwritten = (value.producer for value in birth.arrays if value.producer and value.producer.name == "empty")
+    return next((op for op in unwritten if peak(birth.arrays[op.outputs[0]]) > 1e10), None)
+
+
 def literal_nan(birth: Birth) -> Verdict | None:
     if not any(isinstance(operand, float) and math.isnan(operand) for operand in birth.op.inputs):
         return None
@@ -89,6 +95,12 @@ def fully_masked(birth: Birth) -> Verdict | None:
         if scores is not None and scores.shape == birth.born.shape and np.all(scores[birth.born] == -np.inf):
             why = f"every score in the row of {show_index(birth.index)} is -inf, so the weights sum to 0."
             return Verdict("fully-masked", what, why)
+    if op.name == "log" and birth.at(0) == 0 and (total := _near(op.inputs[0], {"sum"}, {"abs"})):
+        exp = _near(total.inputs[0], {"exp"}, {"mul", "where"})
+        scores = birth.arrays.get(exp.operands[0]) if exp and exp.operands else None
+        if scores is not None and (rows := np.all(scores == -np.inf, axis=_axes(total, default=None))).any():
+            why = f"every score in a row is -inf, so their exponentials sum to 0. {_rows(np.asarray(rows))}"
+            return Verdict("fully-masked", "a logsumexp over a row that is all -inf", why.strip())
     if op.name == "attention" and any(_has_masked_row(birth.array(i)) for i in range(len(op.inputs))):
         return Verdict("fully-masked", what, "the attention mask leaves one query with nothing to attend to.")
     return None
@@ -209,6 +221,17 @@ def out_of_domain(birth: Birth) -> Verdict | None:
     if name == "pow" and argument is not None and argument < 0 and (exponent := birth.at(1) or 0) % 1:
         why = f"{birth.element(0)} is {show(argument)}, and a negative number has no fractional power."
         return Verdict("out-of-domain", f"({show(argument)}) ** {show(exponent)}", why, 0)
+    if name == "index" and "extent" in birth.op.attrs and (indices := birth.array(1)) is not None and indices.size:
+        extents = np.asarray(birth.op.attrs["extent"])
+        beyond = (indices >= extents) | (indices < -extents)
+        if beyond.any():
+            position_at = first(beyond)
+            index, extent = (
+                np.broadcast_to(indices, beyond.shape)[position_at],
+                np.broadcast_to(extents, beyond.shape)[position_at],
+            )
+            why = f"index {index} is outside an axis of length {extent}, and such a read is filled with NaN."
+            return Verdict("out-of-domain", "an index that is out of range", why)
     if name in ("logdet", "cholesky") and math.isnan(birth.result):
         return Verdict("out-of-domain", f"{name} of a matrix outside its domain", "it is not positive definite.")
     return None
@@ -225,7 +248,7 @@ def optimizer_epsilon(birth: Birth) -> Verdict | None:
         # Only an adaptive optimizer divides each element by the root of its own running square.
         root = op if op.name == "rsqrt" else _near(op.inputs[position], {"sqrt"}, {"add", "div", "mul"})
         adaptive = root is not None and not _near(root.inputs[0], REDUCTIONS, {"add"})
-        if not (adaptive or "optimizer" in op.attrs):
+        if not (adaptive or ("optimizer" in op.attrs and (eps is not None or op.library))):
             return None
         numbers = [operand for operand in (added.inputs if added else ()) if not isinstance(operand, Value)]
         eps = numbers[0] if eps is None and numbers else eps

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from whynan import known_faults
 from whynan.analysis import causes, evidence, gradients, outside, upstream
 from whynan.analysis.birth import Birth, place
 from whynan.analysis.blame import Blame, find_guilty, loses_nan
@@ -115,7 +116,7 @@ class Inquiry:
         self.diagnosis.op = op
         finding.op, finding.phase = op.name, phase or op.phase
         finding.location, finding.library, finding.module = op.location, op.library, op.module
-        finding.step = self.trace.step if op.step is None else op.step
+        finding.step = self.trace.step if op.step is None or finding.phase != op.phase else op.step
         if "iteration" in op.attrs:
             finding.notes.append(f"this is iteration {op.attrs['iteration']} of the loop, counting from 0.")
 
@@ -159,6 +160,13 @@ class Inquiry:
         if masked := self._masked_branch(value, verdict.why):
             return masked
         use = outside.first_use(self.path)
+        ops = itertools.takewhile(lambda op: op is not use, (v.producer for v in self.path if v.producer))
+        setter = next((op for op in ops if "sets" in op.attrs), None)
+        if setter and not source.origin:
+            self._point_at(setter, "input")
+            self._show_elements(value, born)
+            self._relate("it is first used", use or setter)
+            return outside.loaded_into_weights(setter.attrs["sets"], self.arrays[value], born)
         if use:
             self._point_at(use.forward or use, "input")
         self.finding.phase = "input"
@@ -216,6 +224,15 @@ class Inquiry:
             return masked
         self._point_at(op)
         self._show_elements(birth.value, birth.born)
+        if verdict.cause == "overflow" and (unwritten := causes.leftovers(birth)):
+            self._point_at(unwritten)
+            self._relate("it overflows", op)
+            largest = show(peak(self.arrays[unwritten.outputs[0]]))
+            self.finding.label = f"it holds values up to {largest}"
+            why = f"this memory was allocated and never written. Later, {verdict.why}"
+            return Verdict("uninitialized", "memory that was never written", why)
+        if verdict.cause == "backend-fault":
+            self.finding.notes += known_faults.about(self.trace.framework, op.attrs.get("kernel", op.name))
         if verdict.cause == "inf-arithmetic":
             self._relate_infinity(op)
         return self._with_story(birth, verdict)
@@ -292,8 +309,10 @@ class Inquiry:
         changed = (v.producer for v in self.path if v.producer and v in self.seen.taints)
         op = self.blame.lost_by or next((op for op in changed if loses_nan(op, self.seen)), None)
         if op is not None:
+            kernel = op.attrs.get("kernel", op.name)
             became = next((self.seen.taints[v].value for v in op.outputs if v in self.seen.taints), "a finite number")
             self.finding.notes.append(
-                f"on its way, {op.name}{place(op, self.diagnosis.op)} turned the NaN into {became}. "
-                "`whynan probe` lists the kernels that do that, and `whynan run --keep-nans` stops them."
+                f"on its way, {kernel}{place(op, self.diagnosis.op)} turned the NaN into {became}. "
+                "`whynan probe` lists the kernels that do that."
             )
+            self.finding.notes += known_faults.about(self.trace.framework, kernel)

@@ -41,6 +41,12 @@ def came_from_outside(value: Value, array: Array, born: Array) -> Verdict:
     return Verdict("bad-weights", f"{kind} in {name if source.name else f'a {noun}'}", why)
 
 
+def loaded_into_weights(name: str | None, array: Array, born: Array) -> Verdict:
+    target = f"`{name}`" if name else "a parameter"
+    why = f"{target} was set from values that were not finite: {label(array, born).replace('this is', 'it is')}."
+    return Verdict("bad-weights", f"the value put into {target}", why)
+
+
 def _positions(born: Array) -> str:
     if born.all():
         return ""

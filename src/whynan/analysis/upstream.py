@@ -94,14 +94,18 @@ def _softmax(point: Birth, where: str) -> _Step:
         return _Step(f"The softmax{where} is so sure of that class that {dtype} rounds its probability to 1.")
     if logit == -math.inf:
         return _Step(f"The softmax{where} gives exactly 0 there because that logit is masked with -inf.")
+    gap = float(row.max()) - logit
     return _Step(
-        f"The softmax{where} underflowed: that logit is {show(float(row.max()) - logit)} below the row's largest, "
-        f"and {dtype} gives 0 past about {_underflow_point(dtype)}."
+        f"The softmax{where} underflowed: that logit is {show(gap)} below the row's largest, "
+        f"and {dtype} gives 0 past about {_underflow_point(dtype, gap):.0f}."
     )
 
 
-def _underflow_point(dtype: str) -> str:
-    return f"{math.log(2) - math.log(float(limits(dtype).smallest_subnormal)):.0f}"
+def _underflow_point(dtype: str, gap: float) -> float:
+    """Some kernels flush subnormal numbers to 0, and so get there sooner."""
+    gradual = math.log(2) - math.log(float(limits(dtype).smallest_subnormal))
+    flushed = -math.log(float(limits(dtype).smallest_normal))
+    return flushed if flushed <= gap < gradual - 3 else gradual
 
 
 def _saturating(point: Birth, where: str) -> _Step:
@@ -177,7 +181,9 @@ def _reduction(point: Birth, where: str) -> _Step:
         return _Step(
             f"The product of {count} values{where} is 0" + ("." if (array == 0).any() else ": it underflowed.")
         )
-    if array.dtype.kind != "c" and (array >= 0).all():
+    if point.op.name == "norm" and (np.abs(array[array != 0]) < 1e-3).any():
+        return _Step(f"The {count} values that go into that norm{where} are all 0, or too small to square.")
+    if point.op.name == "norm" or (array.dtype.kind != "c" and (array >= 0).all()):
         return _Step(f"The {count} values that go into that {point.op.name}{where} are all 0.")
     return _Step(f"It is the {point.op.name} of {count} values{where}.")
 

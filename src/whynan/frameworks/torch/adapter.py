@@ -77,9 +77,8 @@ class _TorchAdapter(Adapter):
 
         monitor = self._monitor
         recorder = monitor.recorder()
-        marks = [("exception", packed, None) for packed in suspects(recorder, error)]
-        if marks:
-            failure = monitor.failure(recorder, marks=marks)
+        if symptoms := suspects(recorder, error):
+            failure = monitor.failure(recorder, **symptoms)
             diagnosis = monitor.examine(failure, f"the program ended on {type(error).__name__}")
             if diagnosis.born is not None:
                 monitor.announce()

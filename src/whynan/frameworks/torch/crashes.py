@@ -10,7 +10,7 @@ import torch
 
 from whynan.frameworks.torch import kinds
 from whynan.frameworks.torch.tape import Call, Made, Tape
-from whynan.frameworks.torch.tensors import is_finite, is_readable, map_nested, tensors_in
+from whynan.frameworks.torch.tensors import is_finite, is_readable, is_trainable, map_nested, tensors_in
 from whynan.frameworks.torch.trace import plain_pytorch
 from whynan.vocabulary import names
 
@@ -22,16 +22,29 @@ _TEST_DEPTH = 6
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
-def suspects(recorder: Recorder, error: BaseException) -> list[Any]:
-    """The packed tensors that the error may be about. A replay shows whether any of them is non-finite."""
+def suspects(recorder: Recorder, error: BaseException) -> dict[str, Any]:
+    """The symptoms, for a `Failure`, that the error may be about. A replay shows whether any is non-finite."""
+    tape = recorder.tape
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and len(chain) < 8:
         chain.append(link)
         link = link.__cause__ or link.__context__
     if recorder.failure and recorder.failure[0] in map(id, chain):
-        return recorder.tape.pack(_rejected_arguments(*recorder.failure[1:]))
-    return next(filter(None, (_just_tested(recorder.tape, link) for link in chain)), [])
+        _, func, args, kwargs = recorder.failure
+        if kinds.classify(func) & kinds.BACKWARD:
+            return _anomaly(tape, func, args, kwargs) if "returned nan" in str(error) else {}
+        marks = [("exception", tape.pack(tensor), None) for tensor in _rejected_arguments(func, args, kwargs)]
+    else:
+        marks = next(filter(None, (_just_tested(tape, link) for link in chain)), [])
+    return {"marks": marks} if marks else {}
+
+
+def _anomaly(tape: Tape, func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """PyTorch's anomaly detection stopped the backward pass, so a replay finishes it."""
+    tape.add(func, kinds.BACKWARD, args, kwargs, None)
+    losses = [("loss", tape.pack(root), None) for root in tensors_in(args[:1]) if root.numel() == 1]
+    return {"marks": losses, "weights": list(filter(is_trainable, tape.outside_tensors()))}
 
 
 def _rejected_arguments(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
@@ -77,7 +90,7 @@ def _just_tested(tape: Tape, error: BaseException) -> list[Any]:
     for call in reversed(calls):
         site: Any = call.site
         if call.kind & kinds.READS_OUT and call.args and (id(site[0]) in in_traceback or id(site[2]) in in_traceback):
-            return _tested_values(call.args[0], makers, _TEST_DEPTH)
+            return _tested_values(call.args[0], makers, _TEST_DEPTH, nan_only=False)
         if call.module is not None or call.kind & kinds.BACKWARD:
             break
     return []
@@ -87,12 +100,15 @@ def _outputs(call: Call) -> list[Any]:
     return call.outputs if isinstance(call.outputs, list) else [call.outputs]
 
 
-def _tested_values(packed: Any, makers: dict[int, Call], depth: int) -> list[Any]:
+def _tested_values(packed: Any, makers: dict[int, Call], depth: int, nan_only: bool) -> list[Any]:
+    """A failed comparison says nothing against a mask's -inf, so behind one only NaN counts."""
     maker = makers.get(id(packed))
-    if maker is None or not depth or kinds.name_of(maker.func).strip("_") not in _PREDICATES:
-        return [packed]
+    name = kinds.name_of(maker.func).strip("_") if maker else ""
+    if maker is None or not depth or name not in _PREDICATES:
+        return [("output", packed, "the value that the program tests") if nan_only else ("exception", packed, None)]
+    nan_only = name not in ("isinf", "isfinite") and (nan_only or name in ("isnan", "eq", "ne", "ge", "gt", "le", "lt"))
     operands = [arg for arg in maker.args if isinstance(arg, Made | torch.Tensor)]
-    return [value for operand in operands for value in _tested_values(operand, makers, depth - 1)]
+    return [value for operand in operands for value in _tested_values(operand, makers, depth - 1, nan_only)]
 
 
 _PREDICATES = names(

@@ -101,6 +101,7 @@ class Failure:
                 raise ReplayError(reason)
             notes += [f"{reason}. What depends on it was left out."] * bool(call.outputs or call.kind & kinds.BACKWARD)
         assign_phases(capture.program, capture.outside_model, self.tape.step)
+        capture.note_shapes([tensor for _, tensor, _ in self.names.tensors] + self.weights)
         capture.program.prune()
         trace = ProgramTrace(
             capture.program, self.tape.step, framework=self.framework, batch_size=self.tape.batch_size, notes=notes

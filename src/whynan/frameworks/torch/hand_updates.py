@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,7 +24,7 @@ class HandUpdates:
         self._check: Check | None = None
         self._dropped = False
 
-    def before_write(self, recorder: Recorder, weight: torch.Tensor) -> None:
+    def before_write(self, recorder: Recorder, can_be_undone: bool = True) -> None:
         monitor, tape = self._monitor, recorder.tape
         if monitor.hand_update or not tape.backwards or monitor.updates.seen_optimizer:
             return
@@ -32,16 +33,23 @@ class HandUpdates:
         self._rebound, self._dropped = [], False
         try:
             if check.symptom:
-                self._dropped = monitor.updates.fail(recorder, check, None) == "skip"
+                self._dropped = monitor.updates.fail(recorder, check, None, can_be_undone) == "skip"
         except BaseException:
             recorder.cut(keep=False)
             raise
         monitor.hand_update = True
+        if self._dropped:
+            tape.undo_budget = math.inf
+
+    def after_write(self, recorder: Recorder) -> None:
+        """The program cannot be kept from writing in a dropped step, so each write is taken back at once."""
+        if self._dropped:
+            _undo(recorder.tape)
 
     def after_requires_grad(self, recorder: Recorder, tensor: torch.Tensor) -> None:
         """`w = (w - rate * w.grad).requires_grad_()` is an update too, though it writes to nothing."""
         if is_trainable(tensor) and recorder.module is None:
-            self.before_write(recorder, tensor)
+            self.before_write(recorder, can_be_undone=False)
             if self._monitor.hand_update:
                 self._rebound.append(tensor)
 
@@ -52,12 +60,11 @@ class HandUpdates:
         assert check is not None
         try:
             if self._dropped:
-                _undo(tape)
                 return
             spoiled = [] if check.symptom else [tensor for tensor in self._rebound if not is_finite(tensor)]
             spoiled = spoiled or monitor.updates.finish_update(self, check, None, read_now=False)
             if spoiled:
-                can_undo = not self._rebound and not tape.swaps and all(undo.before is not None for undo in tape.undo)
+                can_undo = not self._rebound and tape.can_be_undone
                 monitor.updates.fail_update(
                     recorder, check, None, (lambda: _undo(tape)) if can_undo else None, written=spoiled
                 )
@@ -70,3 +77,5 @@ def _undo(tape: Tape) -> None:
     for target, before in reversed(tape.undo):
         if before is not None:
             target.data.copy_(before)
+    for target, before in reversed(tape.swaps):
+        target.data = before

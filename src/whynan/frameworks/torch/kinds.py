@@ -20,6 +20,7 @@ ENABLES_GRAD = 2048
 OPAQUE = 4096  # runs Python that is not recorded, and is run again as a whole
 SWAPS_DATA = 8192
 COLLECTIVE = 16384
+SHARES_MEMORY = 65536  # with a NumPy array
 CLEARS = 32768  # a `zero_grad`
 
 _FACTS = (
@@ -42,6 +43,7 @@ _BY_NAME = {
     OVERWRITES: _FILLS,
     BACKWARD: "backward",
     READS_OUT: "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__ is_nonzero equal allclose",
+    SHARES_MEMORY: "numpy",
     NORMALIZES: "batch_norm instance_norm",
     ALLOCATES: "empty empty_like new_empty empty_strided new_empty_strided",
     TESTS: "isnan isinf isfinite",

@@ -51,6 +51,7 @@ class Lowering:
             ref = instruction.args[0]
             is_buffer = ref.slot in self._inputs and self._inputs[ref.slot].source.role == "buffer"
             subject = "the running statistics" if instruction.symptom == "weight" and is_buffer else None
+            subject = instruction.name if instruction.symptom == "output" else subject
             self.symptoms.append(Symptom(instruction.symptom, self._read(ref, stage), instruction.name, subject))
             return
         parts = [
@@ -63,6 +64,9 @@ class Lowering:
                 scratch.dtype = "scratch"
             op = self._emit(name, inputs, outputs, instruction)
             op.attrs = names.attributes(name, instruction)
+            given = self._inputs.get(results[0].slot) if results else None
+            if given and given.source.role in ("weight", "buffer"):
+                op.attrs["sets"] = given.source.name
             op.forward = self._lowered.get(instruction.forward) if instruction.forward else None
             self.instructions[op], self._lowered[instruction] = instruction, op
 

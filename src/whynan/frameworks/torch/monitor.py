@@ -113,7 +113,7 @@ class Monitor:
                 if base is None:
                     continue
                 if is_trainable(base) and recorder.module is None:
-                    self.hand_updates.before_write(recorder, base)
+                    self.hand_updates.before_write(recorder)
                     tape = recorder.tape
                 if kind & kinds.NORMALIZES:
                     tape.statistics.append(target)
@@ -127,6 +127,8 @@ class Monitor:
     ) -> None:
         """A call outside any module, during the setup, in a line's first step, or during a hand-written update."""
         made = written_tensors(kind, args, kwargs) if kind & kinds.WRITES else list(tensors_in(result))
+        if self.hand_update and kind & (kinds.WRITES | kinds.SWAPS_DATA):
+            self.hand_updates.after_write(recorder)
         computes_with_weights = torch.is_grad_enabled() and any(map(has_graph, made))
         if computes_with_weights:
             recorder.in_setup = False
@@ -157,6 +159,8 @@ class Monitor:
                 self.evaluation.after_loss(recorder, result, site)
             elif args[0].numel() == 1 and has_graph(args[0]):
                 self.losses.after_test(recorder, args[0])
+            elif kind & kinds.SHARES_MEMORY:
+                recorder.tape.forget_if_blank(args[0])
             elif kind & kinds.READS_OUT:
                 self.evaluation.after_read(recorder, args[0], result, site)
 

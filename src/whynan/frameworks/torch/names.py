@@ -90,6 +90,8 @@ def _translate(
 
 def attributes(name: str, instruction: Instruction) -> dict[str, Any]:
     attrs = dict(instruction.attrs)
+    if name in ("max", "attention"):
+        attrs["kernel"] = op_name(instruction.op).strip("_")
     if name in SOFTMAXES | REDUCTIONS and (axis := argument(instruction, "dim")) is not None:
         attrs["axis"] = axis
     if name in ("var", "std"):

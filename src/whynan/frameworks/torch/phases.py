@@ -32,8 +32,15 @@ def assign_phases(program: Program, outside_model: set[Instruction], step: int) 
             from_weights |= made
 
     feeds_update: dict[int, Instruction] = {}
+    feeds_model: set[int] = set()
     for instruction in reversed(ops):
-        update = next((feeds_update[slot] for slot in _made_slots(instruction) if slot in feeds_update), None)
+        reads, made = {ref.slot for ref in instruction.reads}, _made_slots(instruction)
+        prepares_data = instruction in outside_model and made & feeds_model and not made & from_weights
+        if prepares_data and instruction.phase == "forward":
+            instruction.phase = "input"
+        if prepares_data or (reads & weights and instruction.phase == "forward"):
+            feeds_model |= reads
+        update = next((feeds_update[slot] for slot in made if slot in feeds_update), None)
         if update and instruction in outside_model and instruction.phase != "update":
             instruction.phase, instruction.step = "update", update.step
         if instruction.phase == "update":

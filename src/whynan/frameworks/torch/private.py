@@ -72,6 +72,10 @@ def tensor_key(tensor: torch.Tensor) -> int:
     return tensor._cdata
 
 
+def is_operator(item: object) -> bool:
+    return isinstance(item, torch._ops.OpOverload)
+
+
 def schema(op: Any) -> Any:
     return op._schema
 
@@ -95,7 +99,7 @@ def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that `torch.compile` wrapped, if this is such a wrapper."""
-    return module._modules.get("_orig_mod")
+    return module._orig_mod if type(module).__name__ == "OptimizedModule" else None
 
 
 def never_compile(function: Callable[..., Any], *, nor_callees: bool = False) -> None:
@@ -104,6 +108,10 @@ def never_compile(function: Callable[..., Any], *, nor_callees: bool = False) ->
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_callees else default)
     frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def leave_compiled_graph() -> None:
+    torch._dynamo.graph_break()
 
 
 def unhooked_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:

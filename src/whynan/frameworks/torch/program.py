@@ -84,6 +84,7 @@ class Input:
     source: Source
     start: int = 0  # the byte of the slot at which `tensor` begins
     unwritten: bool = False  # allocated at `source.location`, and never filled
+    whole: Ref | None = None  # the parameter or buffer in its own shape
 
 
 @dataclass
@@ -109,6 +110,7 @@ class Program:
         self.inputs = {slot: given for slot, given in self.inputs.items() if slot in needed}
         for slot, spans in ranges.items():
             given = self.inputs[slot]
+            spans += [given.whole.byte_range] if given.whole else []
             size = given.tensor.element_size()
             given.start = min(start for start, _ in spans) // 16 * 16
             given.tensor = given.tensor[given.start // size : -(-max(end for _, end in spans) // size)]

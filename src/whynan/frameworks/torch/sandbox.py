@@ -107,6 +107,12 @@ class Capture(Sandbox):
             tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
             self.program.instructions.append(Instruction(None, [self._ref(tensor)], symptom=kind, name=name))
 
+    def note_shapes(self, weights: list[torch.Tensor]) -> None:
+        for weight in weights:
+            if type(weight) in PLAIN and has_storage(weight) and self._slots.get(_key(weight)) in self.program.inputs:
+                ref = self._ref(weight)
+                self.program.inputs[ref.slot].whole = ref
+
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         instruction = self._describe_op(func, args, kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -127,7 +133,10 @@ class Capture(Sandbox):
             return result
         instruction.args = map_nested(list(args), torch.Tensor, self._ref)
         instruction.kwargs = kwargs_before or map_nested(kwargs, torch.Tensor, self._ref)
-        instruction.kwargs.pop("generator", None)
+        # It draws from the default generator instead, which is given the saved state.
+        instruction.args, instruction.kwargs = map_nested(
+            (instruction.args, instruction.kwargs), torch.Generator, lambda _: None
+        )
         if source := self._gathered_from(instruction, outputs):
             instruction.op = None
             self.program.inputs[self._new_slot(outputs[0])] = Input(_flat(outputs[0]), source)
@@ -152,7 +161,7 @@ class Capture(Sandbox):
             instruction.phase = "backward"
             forward = self._by_sequence_number.get(private.sequence_number(node))
             if forward is not None:
-                instruction.module, instruction.step = forward.module, forward.step
+                instruction.module = forward.module
                 if own_line is None:
                     instruction.location, instruction.library = forward.location, library or forward.library
                 if forward.op is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
@@ -168,7 +177,8 @@ class Capture(Sandbox):
     def _save_random_state(self, instruction: Instruction, args: Any, kwargs: dict[str, Any]) -> None:
         device = next((t.device for t in tensors_in(args)), None) or kwargs.get("device") or torch.device("cpu")
         generators = [g for g in randomness.generators(device) if g.device.type == device.type]
-        generator = kwargs.get("generator") or next(iter(generators), None)
+        own = [given for given in (*args, *kwargs.values()) if isinstance(given, torch.Generator)]
+        generator = next(iter(own + generators), None)
         if generator is not None:
             instruction.random_state, instruction.device = generator.get_state(), str(device)
 

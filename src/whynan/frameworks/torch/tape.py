@@ -60,6 +60,8 @@ class Tape:
         self.swaps: list[tuple[torch.Tensor, torch.Tensor]] = []  # each tensor whose `.data` was set, and its old one
         self._undone: set[int] = set()
         self._undo_bytes = 0
+        self.can_be_undone = True
+        self.undo_budget: float = _UNDO_BUDGET_BYTES
         self._live_graph: Made[torch.Tensor] | None = None
 
     def pack(self, item: Any) -> Any:
@@ -91,6 +93,13 @@ class Tape:
         """Put a call on the tape that the recorder does not see, and whose result nothing uses."""
         self.calls.append((func, kind, self.pack(args), self.pack(kwargs), None, site, None, True, (), random_state))
 
+    def forget_if_blank(self, tensor: torch.Tensor) -> None:
+        """A tensor made from nothing may now be filled through NumPy, unseen. So count it as outside data."""
+        made = self.pack(tensor)
+        maker = next((Call(*call) for call in self.calls[-32:] if call[4] is made), None)
+        if maker and not any(isinstance(arg, Made | torch.Tensor) for arg in maker.args):
+            del self.made[id(tensor)]
+
     def outside_base(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The outside tensor that `tensor` is, or is a view of."""
         item = self.pack(tensor)
@@ -104,15 +113,18 @@ class Tape:
         if target.numel() == base.numel():
             self._undone.add(id(base))
         size = target.nbytes
-        affordable = size <= _UNDO_ALWAYS_BYTES or self._undo_bytes + size <= _UNDO_BUDGET_BYTES
+        affordable = size <= _UNDO_ALWAYS_BYTES or self._undo_bytes + size <= self.undo_budget
         self._undo_bytes += size * affordable
+        self.can_be_undone &= affordable
         alias = target.detach()
         self.undo.append(Undo(alias, alias.clone() if affordable else None))
 
     def save_before_swap(self, target: torch.Tensor) -> None:
-        if self._undo_bytes + target.nbytes <= _UNDO_BUDGET_BYTES:
+        if self._undo_bytes + target.nbytes <= self.undo_budget:
             self._undo_bytes += target.nbytes
             self.swaps.append((target, target.data))
+        else:
+            self.can_be_undone = False
 
     def outside_tensors(self) -> Iterator[torch.Tensor]:
         seen: set[int] = set()

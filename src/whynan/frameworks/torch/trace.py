@@ -36,6 +36,7 @@ def plain_pytorch() -> Iterator[None]:
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
         stack.enter_context(randomness.rewound(randomness.save((), None)))
         yield
 
@@ -51,7 +52,8 @@ class ProgramTrace(Trace):
         )
 
     def run(self, visit: Visitor, *, precise: bool = False) -> None:
-        with private.functions_unhooked(), plain_pytorch():
+        # No tensor here requires a gradient, but the RNN kernels only keep what their backward needs in grad mode.
+        with private.functions_unhooked(), plain_pytorch(), torch.enable_grad():
             machine = _Machine(self.program, precise, self.unwritten_fill)
             for stage in self.lowering.stages:
                 machine.advance(stage, visit)
@@ -75,6 +77,12 @@ class ProgramTrace(Trace):
                 ]
             except RuntimeError:
                 return None
+
+    def export(self) -> Any:
+        from whynan.frameworks.torch.portable import export
+
+        with private.functions_unhooked():
+            return export(self)
 
     def suspect_unwritten_memory(self) -> None:
         """If the fault only comes back when unwritten memory holds NaN, run the step that way from now on."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 import sys
 import weakref
@@ -20,11 +22,13 @@ from whynan.frameworks.torch.sites import Site, site_of
 from whynan.frameworks.torch.snapshot import Snapshot, parameters_of
 from whynan.frameworks.torch.tensors import is_finite, norms
 from whynan.history import StepStats
+from whynan.source import is_user_file
 
 if TYPE_CHECKING:
     from whynan.frameworks.torch.monitor import Monitor
     from whynan.frameworks.torch.recorder import Recorder
 
+_CHEAP_COPY_ELEMENTS = 2**20
 _INTACT = "stopped before the update; the weights are intact"
 _STATES: dict[Policy, str] = {
     "skip": "the step was dropped; weights, buffers and optimizer state are as they were before it",
@@ -70,7 +74,9 @@ class Updates:
         self.seen_optimizer = False
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if is_dynamo_compiling() or not self._monitor.active or private.in_backward():
+        if is_dynamo_compiling():
+            private.leave_compiled_graph()  # as the optimizer is about to, so that the hooks then run uncompiled
+        if not self._monitor.active or private.in_backward():
             return None
         recorder = self._monitor.recorder()
         if self._session.busy:
@@ -118,7 +124,7 @@ class Updates:
                     recovery.hold_schedulers(optimizer)
                 if not step.dropped:
                     recovery.before_update(optimizer)
-                    if step.before is None and _may_divide_by_zero(optimizer, check.weights):
+                    if step.before is None and _is_worth_a_copy(optimizer, check.weights):
                         step.before = Snapshot(optimizer)
         except BaseException:
             self._end(recorder, step, cut=True)
@@ -176,7 +182,7 @@ class Updates:
             self._session.trip(self._ruined_by)
         return self._ruined_by is not None
 
-    def fail(self, recorder: Recorder, check: Check, optimizer: Optimizer | None) -> Policy:
+    def fail(self, recorder: Recorder, check: Check, optimizer: Optimizer | None, can_be_undone: bool = True) -> Policy:
         """Diagnose a step whose check failed, and do what the policy says."""
         monitor, session, tape = self._monitor, self._session, recorder.tape
         assert check.symptom is not None
@@ -192,6 +198,9 @@ class Updates:
         finally:
             session.history.forget_from(session.steps)
         action, finding.state = monitor.recovery.choose(finding, failure, optimizer, self.under_scaler)
+        if action == "skip" and not can_be_undone:
+            action = "stop"
+            finding.notes.append("the program makes new weight tensors in each step, so whynan cannot drop one.")
         finding.state = finding.state or _STATES.get(action) or self._state_at_stop(tape.statistics)
         if action in ("skip", "rollback"):
             monitor.recovery.drop_step(tape, check.weights, optimizer)
@@ -239,7 +248,7 @@ class Updates:
         return True
 
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_dynamo_compiling() or self._session.busy or private.in_backward():
+        if self._session.busy or private.in_backward():
             return
         recorder = self._monitor.recorder()
         step = self._steps.get(recorder)
@@ -337,11 +346,18 @@ def _is_nested(frame: Any) -> bool:
     return frame is not None
 
 
-def _may_divide_by_zero(optimizer: Optimizer, weights: list[torch.Tensor]) -> bool:
-    """Only such an update is worth a copy of the weights, from which to undo it."""
+def _is_worth_a_copy(optimizer: Optimizer, weights: list[torch.Tensor]) -> bool:
+    """Whether to keep the weights so that the update can be undone: its epsilon is 0, or it is small and home-made."""
+    if _is_home_made(type(optimizer)) and sum(weight.numel() for weight in weights) <= _CHEAP_COPY_ELEMENTS:
+        return True
     half = any(weight.dtype == torch.float16 for weight in weights)
     smallest = 2.0**-25 if half else 1e-38
     return any(isinstance(eps := group.get("eps"), int | float) and eps < smallest for group in optimizer.param_groups)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_home_made(kind: type) -> bool:
+    return is_user_file(getattr(getattr(inspect.unwrap(kind.step), "__code__", None), "co_filename", "<builtin>"))  # type: ignore[attr-defined]
 
 
 private.never_compile(Updates.before_step, nor_callees=True)

@@ -1,0 +1,30 @@
+"""`whynan replay`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import click
+
+
+@click.command("replay")
+@click.argument("folder", type=Path, metavar="DIR")
+@click.option("--json", "json_path", type=Path, metavar="PATH", help="Write the report as JSON.")
+def command(folder: Path, json_path: Path | None) -> None:
+    """Diagnose a capsule again, without the program's code or data.
+
+    Exits with 3 when the fault comes back.
+    """
+    from whynan.render.terminal import print_report
+    from whynan.replaying import replay
+    from whynan.session import FOUND
+    from whynan.storage import check_writable, write_json
+
+    if json_path:
+        check_writable(json_path)
+    report = replay(folder)
+    if json_path:
+        write_json(json_path, report)
+    print_report(report, sys.stderr)
+    sys.exit(FOUND if report.stopped else 0)
