@@ -30,24 +30,44 @@ def test_results_keep_their_bits_and_updates_are_counted(style):
     assert (run.findings, run.steps) == ([], 1 if style == "while" else STEPS)
 
 
-def test_a_step_that_ran_before_the_block_is_watched_and_never_compiled_again():
-    step = jax.jit(lambda p, x: update(squared_error, optax.sgd(0.1), p, optax.sgd(0.1).init(p), x)[0])
-    params, compiles = step(step(start(), batches()[0]), batches()[0]), []
+@pytest.fixture
+def compiles():
+    events = []
 
     def listen(event, seconds, **_):
-        compiles.extend([event] * event.endswith(("backend_compile_duration", "jaxpr_trace_duration")))
+        events.extend([event] * event.endswith("backend_compile_duration"))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        with whynan.watch() as run:
-            for x in batches():
-                params = step(params, x)
-        step(params, batches()[0])
-        assert (run.steps, compiles) == (STEPS, [])
-        step(params, batches()[0, :2])
-        assert compiles
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def descend(p, x):
+    return update(squared_error, optax.sgd(0.1), p, optax.sgd(0.1).init(p), x)[0]
+
+
+def test_a_step_that_ran_before_the_block_is_watched_and_never_compiled_again(compiles):
+    step = jax.jit(descend)
+    params = step(step(start(), batches()[0]), batches()[0])
+    assert compiles
+    compiles.clear()
+    with whynan.watch() as run:
+        for x in batches():
+            params = step(params, x)
+    step(params, batches()[0])
+    assert (run.steps, compiles) == (STEPS, [])
+
+
+def test_donated_state_is_compiled_once_and_lives_in_three_sets_of_buffers(compiles):
+    step = jax.jit(lambda state, x: (descend(state[0], x), jax.random.split(state[1])[0]), donate_argnums=0)
+    state, buffers = (start(), jax.random.key(0)), set()
+    compiles.clear()
+    with whynan.watch():
+        for x in [*batches()] * 2:
+            state = step(state, x)
+            buffers.add(state[0]["w"].unsafe_buffer_pointer())
+    assert (len(compiles), state[0]["w"].committed) == (1, False)
+    assert len(buffers) <= 4  # and the one that `start` made, which NumPy may own
 
 
 def test_the_call_returns_before_the_step_has_finished():

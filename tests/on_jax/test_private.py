@@ -1,5 +1,7 @@
 """What whynan assumes of JAX's private API."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +11,15 @@ from whynan.frameworks import Adapter
 from whynan.frameworks.jax import private
 
 
+def tap(adapter, calls):
+    ignore = {"may_donate": lambda *_: False, "spares_for": lambda *_: None}
+    private.tap(adapter, SimpleNamespace(on_call=lambda *call: calls.append(call), **ignore))
+
+
 @pytest.fixture
 def heard():
     adapter, calls = Adapter(), []
-    private.tap(adapter, lambda *call: calls.append(call), lambda *_: False)
+    tap(adapter, calls)
     yield calls
     adapter.remove()
 
@@ -32,7 +39,7 @@ def test_first_and_later_runs_are_reported_with_flat_arguments(heard):
 
 def test_donation_returns_when_the_hooks_are_removed():
     function, adapter, array = jax.jit(lambda x: x + 1, donate_argnums=0), Adapter(), jnp.ones(2)
-    private.tap(adapter, lambda *call: None, lambda *_: False)
+    tap(adapter, [])
     function(array), function(array)
     adapter.remove()
     assert not array.is_deleted()

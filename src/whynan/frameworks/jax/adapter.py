@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -10,22 +9,21 @@ from typing import Any
 from whynan.finding import NonFiniteError, Policy
 from whynan.frameworks import Adapter
 from whynan.frameworks.jax import private
+from whynan.frameworks.jax.donation import Spares, is_worth_donating
 from whynan.frameworks.jax.inquest import place_of
 from whynan.frameworks.jax.judge import Failure, Judge
 from whynan.frameworks.jax.outcome import Outcome
-from whynan.frameworks.jax.plan import plan_program
 from whynan.frameworks.jax.private import Program
 from whynan.frameworks.jax.recorder import Recorder
 from whynan.session import Session
 
 _POLICIES: tuple[Policy, ...] = ("stop", "skip", "continue")
-_CHEAP_TO_KEEP = 2**26  # bytes
 
 
 def install(session: Session) -> Adapter:
     adapter = JaxAdapter(session)
     try:
-        private.tap(adapter, adapter.on_call, adapter.may_donate)
+        private.tap(adapter, adapter)
     except BaseException:
         adapter.remove()
         raise
@@ -41,17 +39,21 @@ class JaxAdapter(Adapter):
         self._reviewing = threading.RLock()
         self._skips = session.options.on_nan == "skip"
         self._announced = False
+        self._spares = Spares()
 
     def may_donate(self, program: Program, donated: Sequence[bool]) -> bool:
-        """A step can only be run again while its inputs exist. Large inputs of other functions are let go."""
-        if self._session.busy:
-            return True
-        with self._session.guard("looking at a jitted function"):
-            size = sum(
-                math.prod(a.shape) * a.dtype.itemsize for a, gone in zip(program.in_avals, donated, strict=True) if gone
-            )
-            return size > _CHEAP_TO_KEEP and not self._recorder().tape.has_gradient and plan_program(program) is None
+        if not self._session.busy:
+            with self._session.guard("looking at a jitted function"):
+                return not self._recorder().tape.has_gradient and is_worth_donating(program, donated)
         return True
+
+    def spares_for(self, program: Program, donated: list[Any]) -> list[Any] | None:
+        if any(isinstance(array, private.ArrayImpl) and array.is_deleted() for array in donated):
+            return None  # JAX has its own error for this
+        if not self._session.busy:
+            with self._session.guard("putting off a donation"):
+                return self._spares.exchange(program, donated)
+        return None
 
     def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if self._session.busy:

@@ -92,7 +92,7 @@ class Reading:
 
 def norm(array: Any, number: float) -> float:
     """An array's norm from its number in a reading, which can overflow although the array is finite."""
-    if array.size == 1:
+    if math.prod(array.shape) == 1:
         return abs(number)
     if math.isinf(number) and array.is_fully_addressable:
         with np.errstate(all="ignore"):

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from whynan.frameworks.jax import arrays, primitives, private
+from whynan.frameworks.jax import arrays, names, primitives, private
 from whynan.frameworks.jax.frames import Place
 from whynan.frameworks.jax.portable import portable
 from whynan.frameworks.jax.private import Program
@@ -67,7 +67,7 @@ class Outline:
     def add_tape(self, tape: Tape) -> None:
         sources: dict[int, Slot] = {}
         for number, call in enumerate(tape.calls):
-            names = private.argument_names(call.program) if call.is_users else ()
+            called = names.of_arguments(call.program) if call.is_users else ()
             inputs: list[Entry] = []
             for position, (ref, aval) in enumerate(zip(call.inputs, call.program.in_avals, strict=True)):
                 if type(ref) is not Ref:
@@ -76,8 +76,8 @@ class Outline:
                     inputs.append(self._outputs[ref])
                 else:
                     if ref.position not in sources:
-                        name = names[position] if names else None
-                        sources[ref.position] = self.source(tape.sources[ref.position], aval, name or None)
+                        name = called[position] if called else None
+                        sources[ref.position] = self.source(tape.sources[ref.position], aval, name)
                         self.sources.append(sources[ref.position])
                     inputs.append(sources[ref.position])
             place = replace(Place().enter(call.source), is_one_site=not call.is_users)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from whynan.frameworks.jax.replay import JaxTrace
 from whynan.frameworks.jax.tape import Ref, Tape
 from whynan.frameworks.jax.unroll import FailedUpdate, Unrolling
 from whynan.session import Session
-from whynan.trace import Role, Symptom, SymptomKind, Value
+from whynan.trace import ReplayError, Role, Symptom, SymptomKind, Value
 
 
 class Inquest:
@@ -108,10 +109,11 @@ class Inquest:
     def _explain_source(self, value: Value, contents: Any, array: Any) -> None:
         source, origin = value.source, self._origins.of(contents)
         assert source is not None
-        if origin is not None and origin.finding is None:
-            self._diagnose(origin, preparing=source.role == "data")
+        if origin is not None and origin.finding is None and not origin.is_deliberate:
+            with contextlib.suppress(ReplayError):
+                self._diagnose(origin, preparing=source.role == "data")
         if origin is None or origin.finding is None:
-            if source.role == "data" and (arrays.looks_deliberate(array) or (origin and not origin.has_nan)):
+            if source.role == "data" and (arrays.looks_deliberate(array) or (origin and origin.is_deliberate)):
                 source.role = "constant"
         elif source.role in ("weight", "buffer") and not (
             origin.tape.has_gradient or origin.weights or origin.is_iteration
@@ -127,7 +129,8 @@ class Inquest:
         trace = self.of_results(origin.tape, [origin.ref], "weight", origin.weights, preparing)
         trace.step = origin.step
         literals = (operand for op in trace.ops for operand in op.inputs if isinstance(operand, float))
-        if origin.has_nan or (trace.symptoms and not any(map(math.isinf, literals))):
+        origin.is_deliberate = not origin.has_nan and (not trace.symptoms or any(map(math.isinf, literals)))
+        if not origin.is_deliberate:
             seen = Finding("unknown", "", step=origin.step, location=place_of(origin.tape, origin.ref.call).location)
             origin.finding = self._session.examine(lambda: trace, seen, with_fixes=False).finding
 

@@ -60,7 +60,7 @@ class Judge:
         plan, first = outcome.plan, self._session.steps
         if plan.weights:
             self._weights = [weakref.ref(outcome.results[index]) for index in plan.weights]
-            self._shapes, self._session.history.layers = plan.shapes, plan.names
+            self._shapes, self._session.history.layers = plan.shapes, plan.layers
         if outcome.bad:
             unapplied = () if plan.weights or plan.may_overflow else ("gradient", "state")
             failed = outcome.failed("loss", "weight", *unapplied)

@@ -20,7 +20,9 @@ class Origin:
     step: int
     weights: frozenset[int]  # which of the tape's sources were trained weights
     has_nan: bool
-    finding: Finding | None = None  # made when first needed
+    # These two are worked out when first needed.
+    finding: Finding | None = None
+    is_deliberate: bool = False
 
     @property
     def is_iteration(self) -> bool:

@@ -53,7 +53,7 @@ class Outcome:
         if loss is not None and plan.loss is not None and results[plan.loss].size != 1:
             loss = _mean(results[plan.loss])
         weights = [arrays.norm(results[index], numbers[index]) for index in plan.weights]
-        gradients = [arrays.norm(results[i], numbers[i]) for i in plan.checked if plan.kinds[i] == "gradient"]
+        gradients = [arrays.norm(results[index], numbers[index]) for index in plan.gradients]
         return StepStats(step, loss, _total(gradients), _total(weights), layer_norms=weights)
 
 

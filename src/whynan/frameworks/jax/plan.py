@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -31,11 +32,16 @@ class Plan:
     roles: dict[int, Role] = field(default_factory=dict)  # of each source that is not data
     checked: list[int] = field(default_factory=list)  # the results that are read after each step
     weights: list[int] = field(default_factory=list)
-    names: list[str] = field(default_factory=list)  # of the weights
+    names: list[str | None] = field(default_factory=list)  # of the weights
     shapes: list[tuple[int, ...]] = field(default_factory=list)  # of the weights
+    gradients: list[int] = field(default_factory=list)
     loss: int | None = None  # the result that stands for the loss in the history
     updates: int = 0
     may_overflow: bool = False  # a loss scale may be at work, so that gradients are allowed to overflow
+
+    @functools.cached_property
+    def layers(self) -> list[str]:
+        return [name or f"weight of shape {list(shape)}" for name, shape in zip(self.names, self.shapes, strict=True)]
 
 
 def plan_tape(tape: Tape, refs: Sequence[Ref]) -> Plan:
@@ -56,6 +62,7 @@ def plan_tape(tape: Tape, refs: Sequence[Ref]) -> Plan:
         _find_differentiated(plan, passes)
         consumed = any(graph.readers(value) for value in passes.gradients)
         plan.updates = int(not consumed or all(call.is_users for call in tape.calls))  # the host updates, if anyone
+    plan.gradients = [index for index, kind in enumerate(plan.kinds) if kind == "gradient"]
     unread = ("state", "moving") if plan.weights else ("moving",)
     plan.checked = [i for i, value in enumerate(results) if value and is_float(value) and plan.kinds[i] not in unread]
     return plan
@@ -103,7 +110,7 @@ def _name_state(plan: Plan, passes: Passes, results: list[Value | None]) -> None
         if isinstance(value, Value) and value.source
     }
     plan.shapes = [value.shape for index in plan.weights if (value := results[index])]
-    plan.names = [names[plan.replaces[index]] or f"weight {number}" for number, index in enumerate(plan.weights)]
+    plan.names = [names[plan.replaces[index]] for index in plan.weights]
 
 
 def _near(start: Value) -> dict[Value, int]:

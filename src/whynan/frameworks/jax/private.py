@@ -8,25 +8,37 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 from jax._src import api, core, mesh, pjit, source_info_util, stages, tree_util
 from jax._src.array import ArrayImpl
-from jax._src.lib import _jax, jax_jit
+from jax._src.interpreters import pxla
+from jax._src.lib import _jax, jax_jit, xla_client
 
 from whynan.frameworks import Adapter
 
 Program = Any  # a ClosedJaxpr
 Frame = tuple[CodeType, int]
-Listener = Callable[[Program, Sequence[Any], Sequence[Any]], None]
 
 __all__ = ["ArrayImpl"]
+
+
+class Listener(Protocol):
+    def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """A run has been dispatched."""
+
+    def may_donate(self, program: Program, donated: Sequence[bool]) -> bool:
+        """Whether to compile the program so that it consumes its donated inputs."""
+
+    def spares_for(self, program: Program, donated: list[Any]) -> list[Any] | None:
+        """Buffers that this run is to consume in place of its donated inputs."""
 
 
 class _Latest(threading.local):
@@ -34,6 +46,7 @@ class _Latest(threading.local):
 
     compiled: tuple[Any, Callable[[], Program]] | None = None
     result: tuple[Program, Sequence[Any]] | None = None
+    with_spares = False  # the call in progress is our own form of the program's
 
 
 _latest = _Latest()
@@ -56,18 +69,26 @@ def _untag(tag: tuple[Callable[[], Program], Any], leaves: Sequence[Any]) -> Any
 jax.tree_util.register_pytree_node(_Tagged, lambda tagged: (tagged.leaves, tagged.tag), _untag)
 
 
-def tap(adapter: Adapter, listen: Listener, may_donate: Callable[[Program, Sequence[bool]], bool]) -> None:
-    """Call `listen(program, inputs, outputs)` after each run is dispatched, until the adapter is removed."""
+def tap(adapter: Adapter, listener: Listener) -> None:
+    """Report every run to `listener`, until the adapter is removed."""
+    listen = listener.on_call
     run_slowly, fast_path, lower = pjit._pjit_call_impl_python, pjit._get_fastpath_data, pjit._resolve_and_lower
     call_compiled, compile_lowered = stages.Compiled.__call__, stages.Lowered.compile
     programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
 
     def lower_for_replay(args: Any, *, jaxpr: Program, donated_invars: Any, **params: Any) -> Any:
-        if any(donated_invars) and not may_donate(jaxpr, donated_invars):
+        if any(donated_invars) and not _latest.with_spares and not listener.may_donate(jaxpr, donated_invars):
             donated_invars = (False,) * len(donated_invars)
         return lower(args, jaxpr=jaxpr, donated_invars=donated_invars, **params)
 
     def first_run(*inputs: Any, jaxpr: Program, **params: Any) -> Any:
+        if _latest.with_spares:
+            return run_slowly(*inputs, jaxpr=jaxpr, **params)
+        donated = list(itertools.compress(inputs, params["donated_invars"]))
+        if donated and (spares := listener.spares_for(jaxpr, donated)):
+            outputs = _run_with_spares(jaxpr, inputs, spares, params)
+            listen(jaxpr, inputs, outputs)
+            return outputs, None, None, []  # with no executable to cache, JAX comes here for every call
         result = run_slowly(*inputs, jaxpr=jaxpr, **params)
         listen(jaxpr, inputs, result[0])
         # A jaxpr that is bound as a primitive is the weak key of its own cache entry.
@@ -122,6 +143,27 @@ def tap(adapter: Adapter, listen: Listener, may_donate: Callable[[Program, Seque
     _forget_fast_paths()
 
 
+_extended: weakref.WeakKeyDictionary[Program, dict[Any, Program]] = weakref.WeakKeyDictionary()
+
+
+def _run_with_spares(program: Program, inputs: Sequence[Any], spares: list[Any], params: dict[str, Any]) -> Any:
+    """Run the same equations with unused arguments added, whose buffers the results take over."""
+    donated, forms = params["donated_invars"], _extended.setdefault(program, {})
+    if donated not in forms:
+        jaxpr = program.jaxpr
+        unused = [core.Var(var.aval) for var in itertools.compress(jaxpr.invars, donated)]
+        names = (*argument_names(program), *[""] * len(unused))
+        extended = jaxpr.replace(invars=[*jaxpr.invars, *unused], debug_info=jaxpr.debug_info._replace(arg_names=names))
+        forms[donated] = core.ClosedJaxpr(extended, program.consts)
+    changes = {key: (*params[key], *itertools.compress(params[key], donated)) for key in ("in_shardings", "in_layouts")}
+    changes["donated_invars"] = (False,) * len(inputs) + (True,) * len(spares)
+    _latest.with_spares = True
+    try:
+        return pjit._pjit_call_impl(*inputs, *spares, jaxpr=forms[donated], **params | changes | {"keep_unused": True})
+    finally:
+        _latest.with_spares = False
+
+
 class _FixedHook:
     def set_global(self, hook: object) -> None:
         pass
@@ -148,10 +190,18 @@ def replace_contents(array: Any, other: Any) -> None:
     """Make an array that the program already holds stand for another's values."""
     if not isinstance(array, ArrayImpl):  # random keys
         array, other = array._base_array, jax.random.key_data(other)
-    fitted = jax.device_put(jax.numpy.asarray(other, array.dtype), array.sharding if array.committed else None)
+    # A copy, because `other` may have been donated.
+    fitted = jax.device_put(jax.numpy.array(other, array.dtype), array.sharding if array.committed else None)
     if fitted.weak_type != array.weak_type:
         fitted = jax.lax.convert_element_type_p.bind(fitted, new_dtype=array.dtype, weak_type=True, sharding=None)
     array._replace_with(fitted)
+
+
+def copy(array: Any) -> Any:
+    """A buffer of its own with the same placement, made without compiling anything."""
+    if not isinstance(array, ArrayImpl):  # random keys
+        return type(array)(array._impl, copy(array._base_array))
+    return pxla.shard_args([array.sharding], [None], [xla_client.ArrayCopySemantics.ALWAYS_COPY], [array])[0]
 
 
 def current_source() -> Any:

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from whynan.frameworks.jax import private
+from whynan.frameworks.jax import names, private
 from whynan.frameworks.jax.arrays import is_float
 from whynan.frameworks.jax.frames import is_part_of_jax
 from whynan.frameworks.jax.outcome import Outcome
@@ -73,17 +73,19 @@ class Recorder:
         alive = tape.close(at_end)
         refs, results = list(alive), list(alive.values())
         if tape.has_gradient:
-            plan = self._plan(tape, refs)
+            plan = self._plan(tape, refs, results)
         else:
             plan = Plan(["other"] * len(refs), checked=[i for i, array in enumerate(results) if is_float(array.dtype)])
         self.pending.append(Outcome(tape, refs, results, plan))
 
-    def _plan(self, tape: Tape, refs: list[Ref]) -> Plan:
+    def _plan(self, tape: Tape, refs: list[Ref], results: list[Any]) -> Plan:
         key = tape.wiring(), tuple(refs)
         plan = self._plans.pop(key, None)
         if plan is None:
             with private.aside():
                 plan = plan_tape(tape, refs)
+            held = names.of_variables([results[index] for index in plan.weights])
+            plan.names = [name or variable for name, variable in zip(plan.names, held, strict=True)]
         self._plans[key] = plan
         if len(self._plans) > _KEPT_PLANS:
             del self._plans[next(iter(self._plans))]

@@ -1,0 +1,74 @@
+"""Names for a step's arrays, as the program's author knows them."""
+
+from __future__ import annotations
+
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import jax
+
+from whynan import source
+from whynan.frameworks.jax import private
+from whynan.frameworks.jax.private import Program
+
+_KERAS_STATE = re.compile(r"state\[([01])\]\[(\d+)\]")
+_KERAS_DATA = {"data[0]": "x", "data[1]": "y", "data[2]": "sample_weight"}
+_NNX_WRAPPING = re.compile(r"\.states\[\d+\]|\.value$")
+_MAX_ITEMS = 256
+
+_names: weakref.WeakKeyDictionary[Program, list[str | None]] = weakref.WeakKeyDictionary()
+
+
+def of_arguments(program: Program) -> list[str | None]:
+    """First call this while the program's caller is on the stack, so that Keras's variables can be found."""
+    if program not in _names:
+        names = list(private.argument_names(program))
+        if (model := _keras_model()) is not None:
+            names = [_in_keras(name, model) for name in names]
+        # NNX flattens a module to a list, and a position in that says nothing.
+        _names[program] = [None if _NNX_WRAPPING.search(name) else name or None for name in names]
+    return _names[program]
+
+
+def of_variables(arrays: Sequence[Any]) -> list[str | None]:
+    """What the program's running functions call these arrays."""
+    found: dict[int, str] = {}
+    for frame in _frames():
+        if source.is_user_file(frame.f_code.co_filename):
+            for name, value in list(frame.f_locals.items()):
+                found.update(_leaves(name, value))  # the outermost name is the one that lasts
+    return [found.get(id(array)) for array in arrays]
+
+
+def _leaves(name: str, value: Any, depth: int = 6) -> Iterator[tuple[int, str]]:
+    """Only through plain containers, since flattening anything else runs the program's code."""
+    if isinstance(value, jax.Array):
+        yield id(value), name
+    elif depth and type(value) in (dict, list, tuple) and len(value) <= _MAX_ITEMS and not name.startswith("__"):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if isinstance(key, str | int) and isinstance(item, dict | list | tuple | jax.Array):
+                yield from _leaves(f"{name}[{key!r}]", item, depth - 1)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _keras_model() -> Any:
+    methods = (frame for frame in _frames() if frame.f_globals.get("__name__") == "keras.src.backend.jax.trainer")
+    return next((frame.f_locals["self"] for frame in methods if "self" in frame.f_code.co_varnames), None)
+
+
+def _in_keras(name: str, model: Any) -> str:
+    match = _KERAS_STATE.fullmatch(name)
+    if match is None:
+        return _KERAS_DATA.get(name, name)
+    variables = model.non_trainable_variables if int(match[1]) else model.trainable_variables
+    return variables[int(match[2])].path if int(match[2]) < len(variables) else name
