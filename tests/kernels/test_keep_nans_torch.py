@@ -135,6 +135,13 @@ def test_finite_inputs_give_the_same_bits_forward_and_backward(autocast):
         assert all(map(same_bits, plain, results()))
 
 
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_torchscript_traces_as_before():
+    with keep_nans():
+        traced = torch.jit.trace(lambda x: x.sign(), torch.ones(2))
+    assert [node.kind() for node in traced.graph.nodes()] == ["aten::sign"]
+
+
 def test_tensors_with_no_values_pass_through():
     with keep_nans():
         assert F.conv1d(torch.empty(1, 2, 5, device="meta"), torch.empty(3, 2, 3, device="meta")).shape == (1, 3, 3)

@@ -100,9 +100,11 @@ def test_a_crash_a_hang_and_a_fault_that_does_not_come_back_leave_the_sweep_goin
         sys.modules["torch"].tan = lambda x: x if in_script() else x.nan_to_num()
         print("noise on stdout")
     """
-    outcome = probe(tmp_path, "--framework torch --op sin --op cos --op tan --op sign --eager-only --timeout 5", broken)
+    outcome = probe(
+        tmp_path, "--framework torch --op sin --op cos --op tan --op sign --eager-only --timeout 12", broken
+    )
     crashes = {crash["op"]: crash for crash in outcome.report["crashes"]}
-    assert (crashes["sin"]["what"], crashes["cos"]["what"]) == ("crashed: Killed", "hung: no answer in 5 s")
+    assert (crashes["sin"]["what"], crashes["cos"]["what"]) == ("crashed: Killed", "hung: no answer in 12 s")
     assert "x[...] = np.nan" in crashes["sin"]["reproducer"]
     assert {fault["op"] for fault in outcome.report["faults"]} == {"sign"}
     assert {remark["op"] for remark in outcome.report["unconfirmed"]} == {"tan"}

@@ -64,8 +64,11 @@ def command(
         storage.check_writable(json_path)
     budget = None if full else plan.DEFAULT_BUDGET_S
     request = plan.Request(device, list(ops), full, eager_only, keep_nans, timeout, budget)
-    with display.progress_bar() as progress:
-        results = sweep.probe(frameworks, request, progress)
+    try:
+        with display.progress_bar() as progress:
+            results = sweep.probe(frameworks, request, progress)
+    except KeyboardInterrupt:
+        ctx.exit(130)  # Click would give 1, which means that a fault was found
     display.show(results, request)
     if json_path:
         try:

@@ -110,6 +110,7 @@ RULES: dict[str, Rule] = {
     "multi_margin_loss": _multi_margin_loss,
     "renorm": _renorm,
     "sign": _same_place("self"),
+    "sgn": _same_place("self"),
     "fake_quantize_per_tensor_affine_cachemask": _same_place("self"),
     "fake_quantize_per_channel_affine_cachemask": _same_place("self"),
     "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _same_place("self"),

@@ -21,7 +21,7 @@ def installed() -> AbstractContextManager[None]:
 def _restore(rule: Rule, result: Any, arguments: dict[str, Any]) -> None:
     tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
     floats = [tensor for tensor in tensors if tensor.is_floating_point()]
-    if not floats or not all(map(_is_readable, tensors)):
+    if not floats or torch.jit.is_tracing() or not all(map(_is_readable, tensors)):
         return
     # A sum is the fastest way to look for NaN. A false alarm from inf - inf only costs an empty mask.
     if not math.isnan(sum(tensor.sum() for tensor in floats)):

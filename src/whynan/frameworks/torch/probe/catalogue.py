@@ -98,8 +98,8 @@ _ELEMENTWISE = [
     *family("prelu", "F.{op}(x, w)", x=_VECTOR, w=real(1)),
     *family("glu", "F.{op}(x, 0)", x=real(2, "length")),
     *family(
-        "sigmoid tanh exp expm1 exp2 sin cos tan atan sinh cosh asinh erf erfc sinc abs sign floor ceil round trunc "
-        "frac square special.i0 special.erfcx special.log_ndtr",
+        "sigmoid tanh exp expm1 exp2 sin cos tan atan sinh cosh asinh erf erfc sinc abs sign sgn floor ceil round "
+        "trunc frac square special.i0 special.erfcx special.log_ndtr",
         "torch.{op}(x)",
         x=_VECTOR,
     ),
