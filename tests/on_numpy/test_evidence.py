@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from support.cases import all_cases, load
 from support.programs import ROOT
 
@@ -45,6 +46,7 @@ def test_steps_count_the_batches_inside_the_epochs(run):
 
 
 def test_a_gap_in_the_data_names_where_it_was_made_and_its_column(run):
+    pytest.importorskip("pandas")
     finding = run(program("gap_from_pandas_shift")).finding
     assert finding.phase == "input"
     assert "shift(1)" in finding.related[0].location.source

@@ -17,4 +17,4 @@ for i in range(900):
     cost = -np.mean(y * np.log(p + 1e-15) + (1 - y) * np.log(1 - p))  # ORIGIN
     costs.append(cost)
     w -= 0.5 * x.T @ (p - y) / 80
-print("accuracy", np.mean((p > 0.5) == y))
+print("final", np.mean((p > 0.5) == y))

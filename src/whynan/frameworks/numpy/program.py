@@ -130,8 +130,12 @@ class Program(Adapter):
             self._follower.join(frame, statements, birth)
 
     def _on_output(self, line: str, frame: FrameType | None) -> None:
-        user = frame and source.user_frame(frame)
-        if self._session.busy or not self._follower.in_its_thread or not self._is_ours(user):
+        if not self._session.busy and self._follower.in_its_thread:
+            with self._session.guard("reading a printed result"):
+                self._read_output(line, frame and source.user_frame(frame))
+
+    def _read_output(self, line: str, user: FrameType | None) -> None:
+        if not self._is_ours(user):
             return
         if user is None:
             self._symptoms.printed(line, None, [])
