@@ -1,6 +1,6 @@
 """A TensorFlow 1 classifier that dies in TensorBoard. Try `whynan run examples/tf1_summary_histogram.py`.
 
-On its own it ends with "Nan in summary histogram for: layer1/weight_1". The fault is one step earlier, in the
+On its own it ends with "Nan in summary histogram" for a weight. The fault is one step earlier, in the
 hand-written cross-entropy: a class gets probability 0, and 0 * log(0) is NaN.
 """
 

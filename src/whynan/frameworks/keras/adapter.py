@@ -14,4 +14,10 @@ def install(session: Session) -> Adapter:
         from whynan.frameworks.keras import on_tensorflow
 
         on_tensorflow.install(adapter)
+    elif keras.config.backend() == "torch":
+        from whynan.frameworks.keras import on_torch
+        from whynan.frameworks.torch.adapter import current
+
+        if current is not None:
+            on_torch.install(adapter, current)
     return adapter

@@ -36,3 +36,11 @@ def keeps_counts(code: CodeType) -> bool:
     """Whether it is one of an optimizer's methods that write its counters outside its name scope."""
     methods = ("apply", "upscale", "increment", "_stateful_handle_non_finite_grads")
     return code.co_name in methods and code.co_filename.endswith("_optimizer.py")
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    return getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables
+
+
+def is_stateless() -> bool:
+    return loaded("backend.common.stateless_scope", "in_stateless_scope")()

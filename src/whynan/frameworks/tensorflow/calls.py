@@ -110,6 +110,7 @@ class _Call:
         recorder.has_gradients |= checks.differentiates and not self._in_tape
         step.trains = learns or writes_weights or self._in_tape
         step.updates = writes_weights and (learns or not recorder.judge.has_seen_gradients)
+        step.may_drop = checks.drops_updates and not checks.trains_in_loop
         step.learning_rate = recorder.variables.learning_rate(checks.optimizer)
         recorder.review_call(step, self._args, outputs)
 

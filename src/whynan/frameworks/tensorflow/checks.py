@@ -26,6 +26,7 @@ class Checks:
     optimizer: Any  # the Keras one
     trained: set[object]  # the keys of the variables that are differentiated
     may_raise: bool  # on a non-finite value
+    drops_updates: bool  # it tests for finite values, as a loss scaler does
     trains_in_loop: bool  # one run makes many updates
     step_counter: str | None  # the tensor that says how many
 
@@ -52,6 +53,7 @@ def find(graph: Graph, ops: Sequence[Operation]) -> Checks:
         optimizer,
         {key for inner in {op.graph for op in everything} for key in graphs.notes(inner).trained},
         any(op.type in graphs.CHECKS or op.type == "Assert" for op in everything),
+        differentiates and any(op.type in ("IsFinite", "IsNan") for op in everything),
         bool(loops),
         next(counters, None),
     )

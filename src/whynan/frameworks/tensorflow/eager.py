@@ -160,6 +160,8 @@ class Recorder:
             action = self.observe("loss", losses, trains=True)
             if action == "skip" or not math.isfinite(self.judge.gradient_norm or 0):
                 self.distrust([gradient for gradient, _ in named], drop=action == "skip")
+                if action is None:
+                    self.judge.dropped(self.window.recording)
 
     def distrust(self, gradients: Sequence[Tensor], *, drop: bool) -> None:
         self._tainted = {*(self._tainted or ()), *map(private.identity, gradients)}

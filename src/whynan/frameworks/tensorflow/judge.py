@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from whynan import source
 from whynan.finding import Finding, Policy
 from whynan.frameworks.keras import scopes
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 POLICIES: tuple[Policy, ...] = ("stop", "skip", "continue")
 _MAX_QUIET_DIAGNOSES = 5
+_FIRST_LOOK = 8  # dropped updates in a row
+_HOPELESS = 64  # by then no loss scale is left to halve
 _ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinit\w+|finite)\b", re.IGNORECASE)
 
 
@@ -37,7 +41,8 @@ class Step:
     norms: Mapping[Variable, float] = field(default_factory=dict)  # of each written float variable, now
     trains: bool = True  # as opposed to evaluating
     updates: bool = False  # it counts as an optimizer update
-    repeats: int = 1  # or as many
+    may_drop: bool = False  # unless the program has dropped it
+    repeats: int = 1  # the number of updates, where a loop makes many
     learning_rate: float | None = None
 
 
@@ -53,6 +58,8 @@ class Judge:
         self._quiet_diagnoses = 0
         self._crash: tuple[BaseException, Recording, Finding] | None = None
         self._started = False
+        self._drops = 0
+        self._drops_are_routine = False
 
     def start(self) -> None:
         """TensorFlow is doing real work. Call it outside `guard`, as it may refuse the policy."""
@@ -81,9 +88,31 @@ class Judge:
             return self._fail(step, symptom, spoiled)
         if spoiled:
             self._keep_origin(step, spoiled)
-        if step.updates:
+        if step.updates and step.may_drop and self._left_weights_alone(step):
+            self.dropped(step.recording)
+        elif step.updates:
             self._count(step)
         return None
+
+    def _left_weights_alone(self, step: Step) -> bool:
+        weights = (variable for variable in step.norms if variable.role == "weight")
+        return all(np.array_equal(*map(kernels.as_array, (step.undo[v], v.current()))) for v in weights)
+
+    def dropped(self, recording: Callable[[], Recording]) -> None:
+        """No update came of a step. That is routine while a loss scale settles, but not if it goes on."""
+        from whynan.analysis.relevance import smaller_scale_would_cure
+
+        self._drops += 1
+        if self._drops < _FIRST_LOOK or self._drops.bit_count() != 1 or self._drops_are_routine:
+            return
+        diagnosis = self._diagnose(recording(), self._seen("the gradients are not finite"))
+        if diagnosis.born is None:
+            self._drops_are_routine = True  # as in gradient accumulation
+        elif self._drops >= _HOPELESS or not smaller_scale_would_cure(diagnosis):
+            finding = diagnosis.finding
+            finding.notes.append(f"the program has dropped {self._drops} updates in a row, so it is not learning.")
+            finding.state = "no update was made from these gradients; the weights are intact"
+            self.session.trip(finding, action="continue" if self.session.options.on_nan == "continue" else "stop")
 
     def _spoiled(self, step: Step) -> list[Variable]:
         spoiled = []
@@ -96,6 +125,7 @@ class Judge:
         return spoiled
 
     def _count(self, step: Step) -> None:
+        self._drops = 0
         weights = [variable for variable in step.norms if variable.role == "weight"]
         norms = [step.norms[variable] for variable in weights]
         if not self._layers:

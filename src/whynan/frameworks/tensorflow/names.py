@@ -71,7 +71,9 @@ def is_number(slot: Slot) -> bool:
 
 
 def attrs(node: Node) -> dict[str, Any]:
-    found = {"kernel": node.type} | scopes.optimizer_attrs(node.site.owner)
+    found: dict[str, Any] = {"kernel": node.type}
+    if node.site.library and "optimizers" in node.site.library.code.co_filename:  # and not a constraint that it calls
+        found |= scopes.optimizer_attrs(node.site.owner)
     if optimizer := _fused_optimizer(node):
         found["optimizer"] = optimizer
         for argument, slot in zip(private.op_def(node.type).input_arg, node.inputs, strict=False):

@@ -122,6 +122,7 @@ class _Watched:
         learns = plan.checks.differentiates or plan.checks.optimizes
         step.trains = learns or moves_weights
         step.updates = moves_weights and (learns or not self._judge.has_seen_gradients)
+        step.may_drop = plan.checks.drops_updates
         fed_rate = None if plan.rate_tensor is None else feeds.get(plan.rate_tensor.ref())
         step.learning_rate = plan.fixed_rate if fed_rate is None else float(fed_rate)
         self._judge.review(step)
