@@ -163,3 +163,15 @@ def test_prints_inside_a_step_happen_once_although_it_is_replayed(capsys):
     jax.effects_barrier()
     assert [finding.cause for finding in run.findings] == ["log-of-zero"]
     assert capsys.readouterr().out.count("in the step") == STEPS
+
+
+def test_a_loss_scale_that_the_program_lowers_by_itself():
+    def scaled(w, scale, x):
+        return jnp.mean((x @ w).astype(jnp.float16) ** 2) * scale.astype(jnp.float16)
+
+    gradient, w, scale = jax.jit(jax.value_and_grad(scaled)), jnp.ones(4), 2.0**16
+    with whynan.watch() as run:
+        for x in batches():
+            _, g = gradient(w, jnp.float32(scale), x)
+            w, scale = (w - 0.01 * g / scale, scale) if jnp.isfinite(g).all() else (w, scale / 16)
+    assert (run.findings, scale < 2**16, w[0] < 1) == ([], True, True)

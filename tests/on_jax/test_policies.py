@@ -69,3 +69,21 @@ def test_stop_leaves_the_program_with_the_last_sound_state_even_if_donated(steps
 def test_a_policy_that_needs_more_is_refused(policy):
     with pytest.raises(InputError, match="stop, skip, continue"), whynan.watch(policy):
         STYLES["jit"](log_loss, batches())
+
+
+def test_skip_sets_recurrent_state_back_and_leaves_the_loss_as_it_was():
+    @jax.jit
+    def step(w, hidden, strength, x):
+        def loss_fn(w):
+            new = jnp.tanh((hidden + x) @ w)
+            return jnp.mean(new**2) + strength * jnp.sum(w**2), new
+
+        (loss, hidden), gradient = jax.value_and_grad(loss_fn, has_aux=True)(w)
+        return w - 0.1 * gradient, hidden, loss
+
+    w, hidden, losses = jnp.eye(4), jnp.zeros((8, 4)), []
+    with whynan.watch("skip") as run:
+        for x in batches(np.nan):
+            w, hidden, loss = step(w, hidden, 0.1, x)
+            losses.append(float(loss))
+    assert (run.steps, np.flatnonzero(np.isnan(losses)).tolist()) == (STEPS - 1, [BAD_STEP])

@@ -172,3 +172,19 @@ def test_a_step_compiled_ahead_of_time_with_static_and_keyword_arguments():
         w, buffer = jnp.ones(4), np.empty((8, 4))
         for buffer[:] in batches(0.0):
             w = jitted(w, 0.1, x=buffer)
+
+
+def test_weights_in_a_closure_are_known_at_inference():
+    with blame("overflow", "forward", STEPS):
+        params = STYLES["jit"](squares, batches())
+        jax.jit(lambda x: jnp.sin(jnp.exp(1000 * x @ params["w"])))(batches()[0])  # ORIGIN
+
+
+def test_a_loss_scaler_that_drops_every_update():
+    def loss(p, x):
+        hidden = x.astype(jnp.float16) @ p["w"].astype(jnp.float16)
+        return jnp.sqrt(0 * hidden).astype(jnp.float32).mean()  # ORIGIN
+
+    with blame("singular-gradient") as found:
+        STYLES["jit"](loss, np.tile(batches(), (7, 1, 1)), optax.apply_if_finite(optax.sgd(0.1), 1000))
+    assert "drops every update" in found[0].notes[0]

@@ -11,10 +11,11 @@ from whynan.frameworks import Adapter
 from whynan.frameworks.jax import private
 from whynan.frameworks.jax.donation import Spares, is_worth_donating
 from whynan.frameworks.jax.inquest import place_of
-from whynan.frameworks.jax.judge import Failure, Judge
+from whynan.frameworks.jax.judge import Judge
 from whynan.frameworks.jax.outcome import Outcome
 from whynan.frameworks.jax.private import Program
 from whynan.frameworks.jax.recorder import Recorder
+from whynan.frameworks.jax.recovery import Recovery
 from whynan.session import Session
 
 _POLICIES: tuple[Policy, ...] = ("stop", "skip", "continue")
@@ -34,7 +35,8 @@ class JaxAdapter(Adapter):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
-        self._judge = Judge(session)
+        self._recovery = Recovery(session)
+        self._judge = Judge(session, self._recovery)
         self._recorders: dict[threading.Thread, Recorder] = {}
         self._reviewing = threading.RLock()
         self._skips = session.options.on_nan == "skip"
@@ -80,20 +82,13 @@ class JaxAdapter(Adapter):
                 last = recorder.pending.popleft()
                 self._announce(last, always=True)
                 if failure := self._judge.review(last):
-                    self._end(failure)
+                    self._recovery.act(failure, ended=True)
                     last = None
                 if session.report.stopped:
                     return
             crashed = isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
             if last and not session.report.findings and (failure := self._judge.review_end(last, crashed)):
-                self._end(failure)
-
-    def _end(self, failure: Failure) -> None:
-        if self._session.options.on_nan == "stop":
-            self._judge.settle(failure, "stop")
-            self._session.ended_on(failure.finding)
-        else:
-            self._judge.act(failure)
+                self._recovery.act(failure, ended=True)
 
     def _recorder(self) -> Recorder:
         thread = threading.current_thread()
@@ -116,7 +111,7 @@ class JaxAdapter(Adapter):
                 with self._session.guard("checking a JAX step"):
                     failure = self._judge.review(outcome)
                 try:
-                    if failure and self._judge.act(failure):
+                    if failure and self._recovery.act(failure):
                         undone.update(map(id, outcome.results))
                 except (NonFiniteError, SystemExit):
                     recorder.forget()  # what ran after the failed step was built on it

@@ -150,14 +150,10 @@ class Outline:
     def primitive(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
         slots = [self.solid(entry) for entry in inputs]
         name, operands, attrs = primitives.describe(eqn, [slot.value for slot in slots])
-        spreads = name in ("move", "cast") and len(slots) == len(eqn.outvars) == 1 and isinstance(operands[0], float)
-        if spreads and not place.transposed:  # the start of a backward pass shows which value is the loss
-            aval = eqn.outvars[0].aval
-            spread = _number(slots[0].array.flat[0], aval) if slots[0].array.size else None
-            if (
-                spread and spread.array.size and arrays.is_finite(spread.array.flat[:1]) == np.isfinite(operands[0])
-            ):  # or the cast overflowed
-                return [spread]
+        # The start of a backward pass is kept as an op, since it shows which value is the loss.
+        spreads = name in ("move", "cast") and len(slots) == len(eqn.outvars) == 1 and not place.transposed
+        if spreads and (number := _spread(slots[0], eqn.outvars[0].aval)):
+            return [number]
 
         def compute(arguments: Sequence[Any], precise: bool) -> list[Any]:
             return primitives.execute(eqn, arguments, precise)
@@ -249,7 +245,8 @@ def take_row(array: Any, index: int) -> Any:
     return array[index] if arrays.is_key(array) else np.asarray(array)[index, ...]
 
 
-def loop_body(eqn: Any) -> Program | None:
+def loop_body(eqn: Any) -> Program:
+    """None for an equation that is no loop."""
     return eqn.params.get({"scan": "jaxpr", "while": "body_jaxpr"}.get(eqn.primitive.name))
 
 
@@ -257,6 +254,14 @@ def _stack(rows: Sequence[Any], aval: Any) -> Any:
     if not rows:
         return np.zeros(aval.shape, aval.dtype)
     return jax.numpy.stack(rows) if arrays.is_key(rows[0]) else np.stack([np.asarray(row) for row in rows])
+
+
+def _spread(slot: Slot, aval: Any) -> Slot | None:
+    """A number stays a number in another shape or dtype, unless it overflows there or nothing is left of it."""
+    if isinstance(slot.value, Value) or not slot.array.size or 0 in aval.shape:
+        return None
+    spread = _number(slot.array.flat[0], aval)
+    return spread if arrays.is_finite(spread.array.flat[:1]) == math.isfinite(slot.value) else None
 
 
 def _number(number: Any, aval: Any) -> Slot:

@@ -31,8 +31,8 @@ class Inquest:
         self._origins = origins
         self._count_update = count_update
 
-    def of_step(self, outcome: Outcome) -> JaxTrace:
-        """Its symptoms are empty if the loss, the gradients and the weights turn out to be sound."""
+    def of_step(self, outcome: Outcome, stalled: bool) -> JaxTrace:
+        """Its symptoms are empty if the step turns out to be sound. `stalled` says that a scaler drops every update."""
         graph, tape, notes = Unrolling(self._count_update), outcome.tape, []
         with private.aside():
             try:
@@ -44,53 +44,50 @@ class Inquest:
         _give_roles(inputs, plan.roles)
         passes = Passes(graph, filter(None, results))
         passes.label()
-        names = {value.shape: name for value, name in zip(_pick(results, plan.weights), plan.names, strict=False)}
-        shapes = Counter(value.shape for value in _pick(results, plan.weights))
+        doubted = [*passes.losses, *(passes.gradients if stalled else ())]
+        if not outcome.symptoms() and graph.spoiled.isdisjoint(doubted):
+            return self._trace(graph, tape, [])
+        if stalled:
+            notes.append("the weights have not moved for many steps: the loss scaler drops every update.")
         symptoms = [Symptom("loss", value) for value in passes.losses]
-        if not (plan.may_overflow and plan.weights):
-            symptoms += [
-                Symptom("gradient", v, names[v.shape] if shapes[v.shape] == 1 else None) for v in passes.gradients
-            ]
-        elif outcome.failed("weight"):
-            symptoms += [Symptom("gradient", value) for value in passes.gradients]
+        if stalled or outcome.failed("weight") or not plan.may_overflow:
+            unapplied = [] if plan.weights else _pick(results, outcome.failed("gradient", "state"))
+            names = {
+                shape: name
+                for shape, name in zip(plan.shapes, plan.names, strict=True)
+                if plan.shapes.count(shape) == 1
+            }
+            gradients = dict.fromkeys(passes.gradients if graph.spoiled.intersection(passes.gradients) else unapplied)
+            symptoms += [Symptom("gradient", value, names.get(value.shape)) for value in gradients]
         for index, name in zip(plan.weights, plan.names, strict=True):
             value = results[index]
             if value is not None and (index in outcome.bad or value not in graph.spoiled):
                 symptoms.append(Symptom("weight", value, name))
-        if not plan.weights:
-            symptoms += [Symptom("gradient", value) for value in _pick(results, outcome.failed("gradient", "state"))]
-        if not outcome.failed("loss", "weight", "gradient", "state") and graph.spoiled.isdisjoint(passes.losses):
-            symptoms = []
         return self._trace(graph, tape, symptoms, notes)
 
     def of_evaluation(self, outcome: Outcome, weights: frozenset[int], suspects: Sequence[int]) -> JaxTrace:
-        graph, results = self._unroll(outcome.tape, outcome.refs, weights)
+        graph, results = _unroll(outcome.tape, outcome.refs, weights)
         _give_roles(graph.sources, outcome.plan.roles)
-        trained = _pick(results, outcome.plan.weights) or _pick([slot.value for slot in graph.sources], weights)
+        trained = _pick(results, outcome.plan.weights) or _weights_of(graph)
         label_outside_training(graph, trained, preparing=False)
         return self._trace(graph, outcome.tape, evaluation_symptoms(graph, trained, _pick(results, suspects)))
 
     def of_results(
         self, tape: Tape, refs: Sequence[Ref], kind: SymptomKind, weights: frozenset[int], preparing: bool = False
     ) -> JaxTrace:
-        graph, results = self._unroll(tape, refs, weights)
-        if not tape.has_gradient and preparing:
-            label_outside_training(graph, _pick([slot.value for slot in graph.sources], weights), preparing)
-        return self._trace(graph, tape, [Symptom(kind, value) for value in results if value is not None])
+        """`preparing` says that the results became a model's data."""
+        graph, results = _unroll(tape, refs, weights)
+        if preparing and not tape.has_gradient:
+            label_outside_training(graph, _weights_of(graph), preparing)
+        symptoms = [Symptom(kind, value) for value in results if value is not None]
+        return self._trace(graph, tape, symptoms, reads_data=preparing)
 
-    def _unroll(self, tape: Tape, refs: Sequence[Ref], weights: frozenset[int]) -> tuple[Unrolling, list[Value | None]]:
-        graph = Unrolling(None)
-        with private.aside():
-            graph.add_tape(tape)
-            results = [graph.result(ref) for ref in refs]
-        _give_roles(graph.sources, dict.fromkeys(weights, "weight"))
-        Passes(graph, filter(None, results)).label()
-        return graph, results
-
-    def _trace(self, graph: Unrolling, tape: Tape, symptoms: list[Symptom], notes: Sequence[str] = ()) -> JaxTrace:
+    def _trace(
+        self, graph: Unrolling, tape: Tape, symptoms: list[Symptom], notes: Sequence[str] = (), reads_data: bool = True
+    ) -> JaxTrace:
         needed = set(upstream(symptom.value for symptom in symptoms))
         for value in needed & graph.spoiled & graph.arrays.keys():
-            self._explain_source(value, graph.contents[value], graph.arrays[value])
+            self._explain_source(value, graph.contents[value], graph.arrays[value], reads_data)
         nodes = [node for node in graph.nodes if node.place.derivatives or not needed.isdisjoint(node.outputs)]
         kept = set(upstream(value for node in nodes for value in node.outputs)) | needed
         nodes = [node for node in graph.nodes if not kept.isdisjoint(node.outputs)]
@@ -106,12 +103,12 @@ class Inquest:
             tape=tape,
         )
 
-    def _explain_source(self, value: Value, contents: Any, array: Any) -> None:
+    def _explain_source(self, value: Value, contents: Any, array: Any, reads_data: bool) -> None:
         source, origin = value.source, self._origins.of(contents)
         assert source is not None
         if origin is not None and origin.finding is None and not origin.is_deliberate:
             with contextlib.suppress(ReplayError):
-                self._diagnose(origin, preparing=source.role == "data")
+                self._diagnose(origin, preparing=reads_data and source.role == "data")
         if origin is None or origin.finding is None:
             if source.role == "data" and (arrays.looks_deliberate(array) or (origin and origin.is_deliberate)):
                 source.role = "constant"
@@ -142,6 +139,22 @@ def place_of(tape: Tape, call: int | None = None) -> Place:
     return Place().enter(tape.calls[call].source)
 
 
+def _unroll(tape: Tape, refs: Sequence[Ref], weights: frozenset[int]) -> tuple[Unrolling, list[Value | None]]:
+    graph = Unrolling(None)
+    with private.aside():
+        graph.add_tape(tape)
+        results = [graph.result(ref) for ref in refs]
+    for value, contents in graph.contents.items():
+        if id(contents) in weights and value.source:
+            value.source.role = "weight"
+    Passes(graph, filter(None, results)).label()
+    return graph, results
+
+
+def _weights_of(graph: Unrolling) -> list[Value]:
+    return [value for value in graph.contents if value.source and value.source.role == "weight"]
+
+
 def _pick(values: Sequence[Any], indices: Any) -> list[Value]:
     return [values[index] for index in indices if isinstance(values[index], Value)]
 
@@ -159,8 +172,10 @@ def _batch_size(graph: Unrolling) -> int | None:
     differentiated = any(node.place.derivatives for node in graph.nodes)
     for node in graph.nodes:
         if node.phase == "forward" and (node.place.derivatives or not differentiated):
-            for value in node.operands:
-                from_outside = value.source.role == "data" if value.source else value.producer.name == "index"  # type: ignore[union-attr]
-                if from_outside and value.shape and value.shape[0] > 2:
-                    lengths[value.shape[0]] += 1
+            lengths.update(value.shape[0] for value in node.operands if _is_batch(value))
     return max(lengths, key=lengths.__getitem__, default=None)
+
+
+def _is_batch(value: Value) -> bool:
+    is_selected = value.producer is not None and value.producer.name == "index"
+    return value.shape[:1] > (2,) and (is_selected or (value.source is not None and value.source.role == "data"))

@@ -18,7 +18,7 @@ class Origin:
     tape: Tape
     ref: Ref
     step: int
-    weights: frozenset[int]  # which of the tape's sources were trained weights
+    weights: frozenset[int]  # the ids of the trained weights that the tape holds
     has_nan: bool
     # These two are worked out when first needed.
     finding: Finding | None = None

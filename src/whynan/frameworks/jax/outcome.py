@@ -40,12 +40,21 @@ class Outcome:
         array = self.results[index]
         if not array.is_fully_addressable:
             return math.isnan(self._numbers[index])
-        if index in self.plan.replaces and not _is_gone(old := self.tape.sources[self.plan.replaces[index]]):
+        if index in self.plan.replaces and not _is_gone(old := self.before(index)):
             return arrays.got_worse(array, old)
         return not arrays.is_finite(array)
 
     def failed(self, *kinds: str) -> list[int]:
         return [index for index in self.bad if self.plan.kinds[index] in kinds]
+
+    def symptoms(self) -> list[int]:
+        """A gradient counts only where no update shows its effect, and no loss scale can be at work."""
+        unapplied = () if self.plan.weights or self.plan.may_overflow else ("gradient", "state")
+        return self.failed("loss", "weight", *unapplied)
+
+    def before(self, index: int) -> Any:
+        """The source that a result replaces."""
+        return self.tape.sources[self.plan.replaces[index]]
 
     def stats(self, step: int) -> StepStats:
         plan, numbers, results = self.plan, self._numbers, self.results

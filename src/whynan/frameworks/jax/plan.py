@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,6 @@ from whynan.trace import Role, Value
 Kind = Literal["loss", "figure", "gradient", "weight", "buffer", "state", "moving", "other"]
 
 _ROLES: dict[Kind, Role] = {"weight": "weight", "buffer": "buffer", "state": "state", "moving": "state"}
-_KEEPING_SCORE = ("add", "minimum", "maximum", "where", "move")  # how a loss goes into state, such as a running total
 _SEARCHED_VALUES = 200
 
 
@@ -88,11 +88,13 @@ def _name_state(plan: Plan, passes: Passes, results: list[Value | None]) -> None
     positions = {slot.value: position for position, slot in enumerate(passes.graph.sources)}
     matches = []
     for index, value in enumerate(results):
-        keeps_score = value is not None and value.producer is not None and value.producer.name in _KEEPING_SCORE
-        if value is None or (plan.kinds[index] != "other" and not keeps_score):
+        if value is None or plan.kinds[index] == "loss":
             continue
+        reach = math.inf
+        if plan.kinds[index] == "figure":  # a running total is state, and a weighted term is not
+            reach = int(value.producer is not None and value.producer.name != "mul")
         for old, distance in _near(value).items():
-            if old in positions and (old.shape, old.dtype) == (value.shape, value.dtype):
+            if old in positions and distance <= reach and (old.shape, old.dtype) == (value.shape, value.dtype):
                 matches.append((value not in passes.derived, distance, index, positions[old], value, old))
     for _, _, index, position, value, old in sorted(matches, key=lambda match: match[:4]):
         if index in plan.replaces or position in plan.roles:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from whynan.frameworks.jax import private
-
-_T = TypeVar("_T")
+from whynan.trace import Value
 
 _MOVES = (
     "broadcast_in_dim reshape squeeze transpose rev slice concatenate split stack unstack tile pad "
@@ -63,7 +62,7 @@ CALLS = {
 }
 
 
-def describe(eqn: Any, operands: Sequence[_T]) -> tuple[str, list[_T | float], dict[str, Any]]:
+def describe(eqn: Any, operands: Sequence[Value | float]) -> tuple[str, list[Value | float], dict[str, Any]]:
     """An equation's common name, its operands in mathematical order, and its attributes."""
     name, params = eqn.primitive.name, eqn.params
     if name == "select_n" and len(operands) == 3:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
 import sys
 import threading
@@ -71,6 +72,7 @@ jax.tree_util.register_pytree_node(_Tagged, lambda tagged: (tagged.leaves, tagge
 
 def tap(adapter: Adapter, listener: Listener) -> None:
     """Report every run to `listener`, until the adapter is removed."""
+    _check_layout()
     listen = listener.on_call
     run_slowly, fast_path, lower = pjit._pjit_call_impl_python, pjit._get_fastpath_data, pjit._resolve_and_lower
     call_compiled, compile_lowered = stages.Compiled.__call__, stages.Lowered.compile
@@ -141,6 +143,18 @@ def tap(adapter: Adapter, listener: Listener) -> None:
     adapter.patch(api, "_post_hook_state", _FixedHook())
     hook.set_global(later_run)
     _forget_fast_paths()
+
+
+def _check_layout() -> None:
+    """A hook that does not fit would break the program, so refuse before setting any."""
+    expected = {
+        pjit._pjit_call_impl_python: ("jaxpr", "donated_invars", "in_shardings", "in_layouts", "keep_unused"),
+        pjit._resolve_and_lower: ("args", "jaxpr", "donated_invars"),
+        pjit._get_fastpath_data: ("executable", "out_tree", "args_flat", "out_flat", "const_args"),
+    }
+    fits = all(set(names) <= set(inspect.signature(function).parameters) for function, names in expected.items())
+    if not (fits and hasattr(api, "_post_hook_state")):
+        raise RuntimeError(f"JAX {jax.__version__} is not supported, so it is not watched. JAX 0.10 is.")
 
 
 _extended: weakref.WeakKeyDictionary[Program, dict[Any, Program]] = weakref.WeakKeyDictionary()

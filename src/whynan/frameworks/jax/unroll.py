@@ -50,7 +50,7 @@ class Unrolling(Outline):
         self.arrays[slot.value] = self._fill(slot, arrays.on_one_device(contents, aval))
         return slot
 
-    def emit(self, name: str, slots: Sequence[Slot], *rest: Any) -> list[Slot]:  # type: ignore[override]
+    def emit(self, name: str, slots: Sequence[Slot], *rest: Any) -> list[Slot]:
         if len(self.nodes) >= MAX_OPS:
             raise ReplayError(f"with its loops unrolled, it has more than {MAX_OPS:,} operations.")
         if name == "io_callback":
@@ -82,14 +82,10 @@ class Unrolling(Outline):
         batches = ([take_row(stack.array, index) for stack in stacks] for index in indices)
         if failed := self._first_failure(eqn, plan, consts, carry, batches):
             number, outcome = failed
+            batch, avals = split_scan(eqn, outcome.tape.sources)[2], split_scan(eqn, loop_body(eqn).in_avals)[2]
             rows = [
                 self.source(row, aval, _name(stack)) if _name(stack) else self.row(stack, indices[number], aval, place)
-                for stack, row, aval in zip(
-                    stacks,
-                    split_scan(eqn, outcome.tape.sources)[2],
-                    split_scan(eqn, loop_body(eqn).in_avals)[2],
-                    strict=True,
-                )
+                for stack, row, aval in zip(stacks, batch, avals, strict=True)
             ]
             self._enter_failure(eqn, outcome, number, consts, carry, rows, place)
         return self.primitive(eqn, inputs, place)
