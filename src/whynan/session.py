@@ -179,7 +179,7 @@ class Session:
             for annotate in self.annotators:
                 with self.guard("adding detail to a finding"):
                     annotate(finding)
-            if self.options.capsule and not any(other.capsule for other in findings):
+            if self.options.capsule and finding.rank == self.rank and not any(other.capsule for other in findings):
                 self._save_capsule(finding, self.options.capsule)
             if len(findings) < _MAX_FINDINGS or action == "stop":
                 findings.append(finding)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _FINITE, _INFINITE, _NAN = range(3)
 _MAY_ABSORB = MOVES | SELECTIONS | SOFTMAXES
-_MEANT_TO_DROP = MOVES | {"where", "index", "nan_to_num", "nansum"}
+_MEANT_TO_DROP = MOVES | {"where", "index", "nan_to_num", "nansum", "nanmean", "nanmedian", "fmax", "fmin"}
 
 Replace = Callable[["Array", "Array"], "Array"]
 
@@ -69,11 +69,12 @@ def _behind_a_lost_nan(trace: Trace, seen: Survey, symptoms: list[Symptom], blam
 
 def loses_nan(op: Op, seen: Survey) -> bool:
     return (
-        op.phase == "forward"
+        op.phase in ("input", "forward")
         and op.name not in _MEANT_TO_DROP
-        and any(is_float(value.dtype) for value in op.outputs)
+        and any(is_float(value.dtype) for value in op.outputs[:1])
         and any(seen.taints.get(value) is Taint.NAN for value in op.operands)
-        and not any(seen.taints.get(value) is Taint.NAN for value in op.outputs)
+        # Later outputs are statistics for the backward pass. Attention's keep the NaN that its result loses.
+        and seen.taints.get(op.outputs[0]) is not Taint.NAN
     )
 
 

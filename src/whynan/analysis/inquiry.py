@@ -111,12 +111,13 @@ class Inquiry:
         confirmed = born & bad if born.shape == bad.shape else bad
         return Birth(value.producer, value, confirmed if confirmed.any() else bad, self.arrays)
 
-    def _point_at(self, op: Op, phase: Phase | None = None) -> None:
+    def _point_at(self, op: Op, phase: Phase | None = None, during: Op | None = None) -> None:
         finding = self.finding
         self.diagnosis.op = op
         finding.op, finding.phase = op.name, phase or op.phase
         finding.location, finding.library, finding.module = op.location, op.library, op.module
-        finding.step = self.trace.step if op.step is None or finding.phase != op.phase else op.step
+        step = (during or op).step if during or finding.phase == op.phase else None
+        finding.step = self.trace.step if step is None else step
         if "iteration" in op.attrs:
             finding.notes.append(f"this is iteration {op.attrs['iteration']} of the loop, counting from 0.")
 
@@ -205,7 +206,11 @@ class Inquiry:
         hider = gradients.hiding_op(hidden, self.seen, self.readers)
         if hider is None:
             return None
-        self._point_at(back.forward or back, "backward")
+        before = [hider, *(value.producer for value in ancestors(hider.operands, self.seen.taints.__contains__))]
+        if lossy := next((op for op in before if op and loses_nan(op, self.seen)), None):
+            self.blame.lost_by = lossy  # a kernel hid it, and no mask of the user's
+            return None
+        self._point_at(back.forward or back, "backward", during=back)
         result = back.outputs[0]
         if result in self.arrays and result in self.seen.taints:
             self._show_elements(result, ~np.isfinite(self.arrays[result]))
@@ -263,7 +268,7 @@ class Inquiry:
                 self._point_at(forward)
                 self._show_elements(spoiled, hidden.born)
                 return self._with_story(hidden, going_forward)
-        self._point_at(forward, "backward")
+        self._point_at(forward, "backward", during=birth.op)
         self._show_elements(birth.value, birth.born)
         self.finding.label = f"in its gradient, {self.finding.label}".replace("this is", "the value is")
         if verdict.cause in ("overflow", "fully-masked", "inf-arithmetic"):
@@ -310,7 +315,7 @@ class Inquiry:
         op = self.blame.lost_by or next((op for op in changed if loses_nan(op, self.seen)), None)
         if op is not None:
             kernel = op.attrs.get("kernel", op.name)
-            became = next((self.seen.taints[v].value for v in op.outputs if v in self.seen.taints), "a finite number")
+            became = self.seen.taints[op.outputs[0]].value if op.outputs[0] in self.seen.taints else "a finite number"
             self.finding.notes.append(
                 f"on its way, {kernel}{place(op, self.diagnosis.op)} turned the NaN into {became}. "
                 "`whynan probe` lists the kernels that do that."

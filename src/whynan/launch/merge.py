@@ -27,11 +27,21 @@ def merge(reports: Sequence[Report]) -> Report:
 
 
 def _merge_findings(findings: list[Finding]) -> list[Finding]:
+    explained = {finding.step for finding in findings if finding.cause != "unknown" and finding.rank is not None}
+    echoes = [f for f in findings if f.cause == "unknown" and f.rank is not None and f.step in explained]
     merged: dict[object, Finding] = {}
-    for finding in sorted(findings, key=lambda finding: (finding.step or 0, finding.rank or 0)):
+    for finding in sorted(findings, key=lambda finding: (finding.step or 0, finding.rank or 0, not finding.capsule)):
+        if any(finding is echo for echo in echoes):
+            continue
         origin = (finding.cause, finding.op, finding.location)
-        first = merged.setdefault(origin, finding)
-        if first is not finding:
-            action = "stop" if finding.action == "stop" else first.action
-            merged[origin] = dataclasses.replace(first, count=first.count + finding.count, action=action)
+        first = merged.get(origin, finding)
+        # Ranks that fail in the same step each count the same failures.
+        same_failures = first is finding or (first.rank is not None and first.step == finding.step)
+        received = {echo.rank for echo in echoes if echo.step == first.step and echo.rank is not None}
+        merged[origin] = dataclasses.replace(
+            first,
+            count=max(first.count, finding.count) if same_failures else first.count + finding.count,
+            action="stop" if finding.action == "stop" else first.action,
+            received_by=sorted({*first.received_by, *received}),
+        )
     return list(merged.values())

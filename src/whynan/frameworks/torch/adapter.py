@@ -22,6 +22,8 @@ from whynan.frameworks.torch.sites import site_of
 from whynan.frameworks.torch.snapshot import parameters_of
 from whynan.session import Session
 
+_WRAPPER_PACKAGES = ("torch.nn.parallel.distributed", "torch.distributed.fsdp")
+
 current: Monitor | None = None
 
 
@@ -105,6 +107,8 @@ def _module_call(monitor: Monitor, original: Callable[..., Any]) -> Callable[...
                 result = original(self, *args, **kwargs)
             else:
                 replayed = self if eager is None else eager
+                if isinstance(replayed, torch.nn.parallel.DistributedDataParallel):
+                    replayed = replayed.module
                 result = recorder.record_whole(replayed.__call__, functools.partial(original, self), args, kwargs)
         finally:
             recorder.module = outer
@@ -126,10 +130,16 @@ def _function_apply(monitor: Monitor, original: Callable[..., Any]) -> Callable[
         if recorder.paused or not recorder.attached or private.in_backward():
             return original(cls, *args, **kwargs)
         bound = functools.partial(original, cls)
-        return recorder.record_whole(bound, bound, args, kwargs)
+        is_plumbing = cls.__module__.startswith(_WRAPPER_PACKAGES) or cls.__name__ == "BackwardHookFunction"
+        return recorder.record_whole(_pass_tensors_on if is_plumbing else bound, bound, args, kwargs)
 
     private.never_compile(apply)
     return apply
+
+
+def _pass_tensors_on(*args: Any) -> list[torch.Tensor]:
+    """Stands in for a Function that only tells DDP, FSDP or a module's hooks that the backward pass has come."""
+    return [arg for arg in args if isinstance(arg, torch.Tensor)]
 
 
 def _compile(monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -45,9 +45,9 @@ class Evaluation:
             outputs = list(itertools.islice(filter(is_readable, tensors_in(result)), _MAX_OUTPUTS))
             suspects = [t for t, norm in zip(outputs, norms(outputs), strict=True) if not math.isfinite(norm)]
             marks = [("output", recorder.tape.pack(tensor), None) for tensor in suspects if has_nan(tensor)]
-            if marks and not monitor.updates.counted_as_aftermath():
+            if marks and not monitor.trips.counted_as_aftermath():
                 self._reported = recorder.tape
-                monitor.report_only(monitor.failure(recorder, marks=marks), "the model's output holds NaN")
+                monitor.trips.report_only(monitor.failure(recorder, marks=marks), "the model's output holds NaN")
 
     def after_loss(self, recorder: Recorder, loss: Any, site: Site) -> None:
         if is_readable(loss) and loss.numel() == 1 and not is_finite(loss):
@@ -71,7 +71,7 @@ class Evaluation:
                 self._metric_sites.add(site)
             return self._reported is tape
 
-        if len(self._metric_sites) < _MAX_METRIC_SITES and not monitor.updates.counted_as_aftermath():
-            monitor.report_only(
+        if len(self._metric_sites) < _MAX_METRIC_SITES and not monitor.trips.counted_as_aftermath():
+            monitor.trips.report_only(
                 monitor.failure(recorder, marks=[("loss", tape.pack(tensor), None)]), NOT_FINITE, is_loss
             )

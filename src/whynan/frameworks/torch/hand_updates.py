@@ -33,7 +33,7 @@ class HandUpdates:
         self._rebound, self._dropped = [], False
         try:
             if check.symptom:
-                self._dropped = monitor.updates.fail(recorder, check, None, can_be_undone) == "skip"
+                self._dropped = monitor.trips.before_update(recorder, check, None, can_be_undone) == "skip"
         except BaseException:
             recorder.cut(keep=False)
             raise
@@ -65,7 +65,7 @@ class HandUpdates:
             spoiled = spoiled or monitor.updates.finish_update(self, check, None, read_now=False)
             if spoiled:
                 can_undo = not self._rebound and tape.can_be_undone
-                monitor.updates.fail_update(
+                monitor.trips.after_update(
                     recorder, check, None, (lambda: _undo(tape)) if can_undo else None, written=spoiled
                 )
         finally:

@@ -21,6 +21,7 @@ OPAQUE = 4096  # runs Python that is not recorded, and is run again as a whole
 SWAPS_DATA = 8192
 COLLECTIVE = 16384
 SHARES_MEMORY = 65536  # with a NumPy array
+RECEIVES = 131072  # a collective that fills its first argument from other processes
 CLEARS = 32768  # a `zero_grad`
 
 _FACTS = (
@@ -72,7 +73,7 @@ def classify(func: Any) -> int:
     if getattr(func, "__name__", "") == "__set__":
         return _SETTERS.get(name, IGNORED)
     if module.startswith("torch.distributed") or "c10d" in module or "c10d" in getattr(func, "namespace", ""):
-        return COLLECTIVE
+        return COLLECTIVE | (RECEIVES if re.search("gather|scatter|recv|broadcast|all_to_all", name) else 0)
     if name == "grad" and module == "torch.autograd":
         return BACKWARD
     flags = sum(flag for flag, names in _NAMES.items() if name in names)

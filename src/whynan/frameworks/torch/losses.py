@@ -81,7 +81,7 @@ class Losses:
         spoiled = [statistic for statistic in recorder.tape.statistics if not is_finite(statistic)]
         if spoiled or self._skipped_in_a_row >= self._monitor.session.options.max_failures:
             self._skipped_in_a_row = 0
-            self._monitor.updates.fail_without_update(recorder, [("loss", tested[1], None)], spoiled)
+            self._monitor.trips.without_update(recorder, [("loss", tested[1], None)], spoiled)
 
     def check_pending(self, recorder: Recorder, *, ending: bool) -> None:
         """The tape or the program is ending, with losses that no update has checked."""
@@ -95,4 +95,4 @@ class Losses:
             monitor = self._monitor
             monitor.session.ended_on(monitor.examine(monitor.failure(recorder, marks=marks), NOT_FINITE).finding)
         elif marks:
-            self._monitor.updates.fail_without_update(recorder, marks, [])
+            self._monitor.trips.without_update(recorder, marks, [])

@@ -1,11 +1,11 @@
-"""Ties each thread's recorder to the checks, and takes a tripped step to the session."""
+"""Ties each thread's recorder to the checks."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,10 +16,12 @@ from whynan.frameworks.torch.evaluation import Evaluation
 from whynan.frameworks.torch.hand_updates import HandUpdates
 from whynan.frameworks.torch.losses import Losses
 from whynan.frameworks.torch.origins import Origins
+from whynan.frameworks.torch.ranks import own_rank
 from whynan.frameworks.torch.recorder import Recorder, written_tensors
 from whynan.frameworks.torch.recovery import Recovery
 from whynan.frameworks.torch.sites import Site
 from whynan.frameworks.torch.tensors import PLAIN, has_graph, is_trainable, tensors_in
+from whynan.frameworks.torch.trips import Trips
 from whynan.frameworks.torch.updates import Updates
 from whynan.session import Session
 from whynan.source import here
@@ -40,6 +42,7 @@ class Monitor:
         self.losses = Losses(self)
         self.recovery = Recovery(session)
         self.updates = Updates(self)
+        self.trips = Trips(self)
         self.hand_updates = HandUpdates(self)
         self.hand_update = False  # the program is writing to its parameters itself
         self.evaluation = Evaluation(self)
@@ -67,6 +70,8 @@ class Monitor:
         if not self._announced:
             self._announced = True
             self.session.watching("torch")
+        if self.session.rank is None:
+            self.session.rank = own_rank()
 
     @contextlib.contextmanager
     def working(self, recorder: Recorder, doing: str) -> Iterator[None]:
@@ -183,22 +188,6 @@ class Monitor:
         seen = Finding("unknown", symptom, step=failure.tape.step, location=here(), framework=self.framework)
         self.session.history.layers = [failure.name_of(w) or name for w, name in self.updates.numbered_weights()]
         return self.session.examine(failure.trace, seen, with_fixes=with_fixes)
-
-    def diagnose_once(self, failure: Failure, symptom: str, pattern: Hashable) -> tuple[Finding, Hashable]:
-        """The finding, from a diagnosis only if no earlier step failed in the same way."""
-        signature = None
-        if self.session.options.on_nan != "stop":
-            with self.session.guard("comparing the failure with earlier ones"):
-                signature = symptom, pattern, failure.signature()
-        known = self.session.known(signature)
-        return known or self.examine(failure, symptom).finding, signature
-
-    def report_only(self, failure: Failure, symptom: str, accept: Callable[[Diagnosis], bool] | None = None) -> None:
-        """Trip where there is no update to hold back, as in an evaluation."""
-        if accept is None or accept(self.examine(failure, symptom, with_fixes=False)):
-            finding, signature = self.diagnose_once(failure, symptom, None)
-            stops = self.session.options.on_nan == "stop"
-            self.session.trip(finding, action="stop" if stops else "continue", signature=signature)
 
 
 def _is_activation(target: object) -> bool:

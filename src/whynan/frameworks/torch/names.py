@@ -19,8 +19,6 @@ _GROUPS = {
     "clamp": "clamp_min clamp_max hardtanh",
     "max": "amax max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d",
     "min": "amin",
-    "maximum": "fmax",
-    "minimum": "fmin",
     "sub": "rsub",
     "mul": "addcmul",
     "div": "addcdiv true_divide floor_divide",

@@ -135,6 +135,10 @@ class Origins:
             self._notes = {key: entry for key, entry in self._notes.items() if not entry[0].expired()}
             self._purge_at = max(256, 2 * len(self._notes))
 
+    def forget(self, tensor: torch.Tensor) -> None:
+        if is_readable(tensor) and has_storage(tensor):
+            self._notes.pop(private.storage_key(tensor), None)
+
     def _note_on(self, tensor: torch.Tensor) -> _Note | None:
         entry = self._notes.get(private.storage_key(tensor)) if has_storage(tensor) else None
         return entry and entry[1]

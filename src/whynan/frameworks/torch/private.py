@@ -110,6 +110,10 @@ def never_compile(function: Callable[..., Any], *, nor_callees: bool = False) ->
     frames.set_code_exec_strategy(function.__code__, strategy)
 
 
+def is_joining(wrapper: Any) -> bool:
+    return getattr(getattr(wrapper, "_join_config", None), "enable", False)
+
+
 def leave_compiled_graph() -> None:
     torch._dynamo.graph_break()
 

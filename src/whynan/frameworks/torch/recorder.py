@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from whynan.finding import NonFiniteError
 from whynan.frameworks.torch import kinds, private, randomness
-from whynan.frameworks.torch.sites import site_of
+from whynan.frameworks.torch.sites import SHARDING, site_of
 from whynan.frameworks.torch.tape import Made, Tape
 from whynan.frameworks.torch.tensors import tensors_in
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from whynan.frameworks.torch.monitor import Monitor
 
 _BEFORE = kinds.WRITES | kinds.NORMALIZES | kinds.SWAPS_DATA
-_AFTER = kinds.BACKWARD | kinds.READS_OUT | kinds.LOSS | kinds.TESTS | kinds.ENABLES_GRAD
+_AFTER = kinds.BACKWARD | kinds.READS_OUT | kinds.LOSS | kinds.TESTS | kinds.ENABLES_GRAD | kinds.RECEIVES
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _SIZE_CHECK_CALLS = 4096
 _MAX_CALLS = 200_000
@@ -79,6 +79,8 @@ class Recorder(TorchFunctionMode):
         """Make the call, through `run` if that is given, and put it on the tape."""
         site = site_of(sys._getframe(2))
         monitor = self.monitor
+        if site is SHARDING and not self._passes_activations(func, args):
+            return (run or func)(*args, **(kwargs or {}))
         if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")):
             kind |= kinds.WRITES
         fresh = self.module is None and monitor.origins.is_fresh(site)
@@ -131,6 +133,10 @@ class Recorder(TorchFunctionMode):
         except Exception as error:
             monitor.session.internal_error("recording a call", error)
         return result
+
+    def _passes_activations(self, func: Any, args: Any) -> bool:
+        is_hook = kinds.name_of(func) == "register_hook"
+        return not is_hook and any(self.tape.pack(tensor) is not tensor for tensor in tensors_in(args))
 
     def record_whole(self, replayed: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Record a call whose inside is not recorded. A replay calls `replayed` in place of `run`."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MAX_SNAPSHOTS = 4
 _SNAPSHOT_EVERY_STEPS = 10
+_SNAPSHOT_EVERY_STEPS_ON_RANKS = 100
 _SNAPSHOT_SHARE_OF_TIME = 0.02
 _RATE_FACTOR = 0.1
 _MAX_ROLLBACKS = 8
@@ -90,16 +91,15 @@ class Recovery:
         self._schedulers(optimizer).hold()
 
     def choose(
-        self, finding: Finding, failure: Failure, optimizer: Optimizer | None, under_scaler: bool
+        self, finding: Finding, failure: Failure | None, optimizer: Optimizer | None, onset: int | None
     ) -> tuple[Policy, str | None]:
         """Sanitize or roll back where that is asked for and works. Returns the policy met, and what to say of it."""
         policy = self._session.options.on_nan
         if policy == "sanitize":
-            possible = finding.cause not in _NOT_IN_THE_BATCH and not under_scaler and not failure.tape.gradients
-            state = self._sanitize(failure) if possible else None
+            state = self._sanitize(failure) if failure and finding.cause not in _NOT_IN_THE_BATCH else None
             return (policy, state) if state else ("skip", None)
         if policy == "rollback":
-            state = self.roll_back(finding, optimizer) if optimizer else None
+            state = self.roll_back(finding, onset) if optimizer else None
             return (policy, state) if state else ("skip", None)
         return policy, None
 
@@ -145,8 +145,12 @@ class Recovery:
         step, start = self._session.steps, time.monotonic()
         if for_new_optimizer and self._checkpoints:
             self._checkpoints[0].states.append(Snapshot(list(self._optimizers)[-1], on_cpu=True))
-        too_soon = self._checkpoints and step - self._checkpoints[-1].step < _SNAPSHOT_EVERY_STEPS
-        if too_soon or start < self._next_checkpoint_at:
+        # Ranks must take theirs in the same step, so the clock has no say there.
+        alone = self._session.rank is None
+        gap = _SNAPSHOT_EVERY_STEPS if alone else _SNAPSHOT_EVERY_STEPS_ON_RANKS
+        if (self._checkpoints and step - self._checkpoints[-1].step < gap) or (
+            alone and start < self._next_checkpoint_at
+        ):
             return
         states = [Snapshot(optimizer, on_cpu=True) for optimizer in self._optimizers]
         self._checkpoints.append(_Checkpoint(step, states, BufferSnapshot(self._models, on_cpu=True)))
@@ -159,14 +163,12 @@ class Recovery:
         steps = [checkpoint.step for checkpoint in self._checkpoints]
         return min(range(1, len(steps) - 1), key=lambda i: (steps[i + 1] - steps[i - 1]) / (now - steps[i]))
 
-    def roll_back(self, finding: Finding, optimizer: Optimizer) -> str | None:
-        from whynan.analysis.growth import find_growth
-
+    def roll_back(self, finding: Finding, onset: int | None) -> str | None:
         session = self._session
-        growth = find_growth(session.history, session.steps)
-        if (finding.cause != "divergence" and not growth) or not self._checkpoints or self._rollbacks >= _MAX_ROLLBACKS:
+        diverged = finding.cause == "divergence" or onset is not None
+        if not diverged or not self._checkpoints or self._rollbacks >= _MAX_ROLLBACKS:
             return None
-        onset = growth.onset if growth else self._checkpoints[0].step
+        onset = onset or 0
         self._checkpoints[1:] = [checkpoint for checkpoint in self._checkpoints[1:] if checkpoint.step <= onset]
         checkpoint = self._checkpoints[-1]
         self._buffers.clear()

@@ -25,6 +25,7 @@ from whynan.frameworks.torch.tensors import (
 )
 from whynan.frameworks.torch.trace import plain_pytorch
 from whynan.frameworks.torch.updates import ReachedUpdate
+from whynan.trace import ReplayError
 
 
 class _Missing(Exception):
@@ -107,6 +108,8 @@ class Replay:
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) not in PLAIN or not has_storage(tensor) or tensor.is_conj() or tensor.is_neg():
         return tensor.detach()
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ReplayError("a weight's memory has been freed, as sharding does")
     return window(tensor.untyped_storage(), tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
 

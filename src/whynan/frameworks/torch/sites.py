@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from types import CodeType, FrameType
 from typing import Any
 
@@ -15,20 +16,25 @@ from whynan.source import is_own_file, is_user_file, locate
 # The user's code and offset, then the library's. It becomes a Location only after a trip.
 Site = tuple[CodeType | None, int, CodeType | None, int]
 
-_PLUMBING, _LIBRARY, _USER, _BOUNDARY = range(4)
+SHARDING: Site = (None, -1, None, 0)  # FSDP's own bookkeeping
+
+_PLUMBING, _LIBRARY, _USER, _BOUNDARY, _SHARDING = range(5)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _REPLAY = os.path.join(os.path.dirname(__file__), "replay.py")
 _THIN_LAYERS = tuple(
     _TORCH + part.replace("/", os.sep)
     for part in ("overrides", "_tensor.", "_ops.", "_compile.", "_jit_internal", "_dynamo/", "_vmap_internals",
-                 "functional.", "nn/functional.", "nn/modules/", "utils/", "autograd/")
+                 "functional.", "nn/functional.", "nn/modules/", "utils/", "autograd/", "nn/parallel/")
 )  # fmt: skip
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)\.|^module\.")
 _owners: dict[str, int] = {}
 
 
 def _owner(filename: str) -> int:
     if filename == _REPLAY:
         owner = _BOUNDARY
+    elif filename.startswith(os.path.join(_TORCH, "distributed", "fsdp", "_")):
+        owner = _SHARDING
     elif is_own_file(filename) or filename.startswith((*_THIN_LAYERS, "<frozen")):
         owner = _PLUMBING
     else:
@@ -51,6 +57,8 @@ def site_of(frame: FrameType | None) -> Site:
                 return code, frame.f_lasti, library, library_offset
             if owner == _BOUNDARY:
                 break
+            if owner == _SHARDING and library is None:
+                return SHARDING
             if library is None:
                 library, library_offset = code, frame.f_lasti
         frame = frame.f_back
@@ -75,7 +83,7 @@ class ModuleNames:
         for root in sorted(roots, key=lambda root: -len(list(root.modules()))):  # a part may also be called alone
             for path, module in root.named_modules():
                 if id(module) not in self._paths:
-                    self._add(module, path.replace("_orig_mod.", "").replace("_orig_mod", ""))
+                    self._add(module, _WRAPPERS.sub("", f"{path}.").rstrip("."))
 
     def _add(self, module: torch.nn.Module, path: str) -> None:
         self._paths[id(module)] = path

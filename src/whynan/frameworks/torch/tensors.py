@@ -64,31 +64,32 @@ def has_nan(tensor: torch.Tensor) -> bool:
     return not is_finite(tensor) and bool(stored_values(tensor.detach()).isnan().any())
 
 
-def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
-    """Each tensor's norm, with one read from each device. It is finite exactly when the tensor is."""
+def norms(tensors: Sequence[torch.Tensor], extra: Callable[[torch.Tensor], torch.Tensor] | None = None) -> list[float]:
+    """Each tensor's norm, in one read from the device. It is finite exactly when the tensor is.
+
+    `extra` computes more numbers from the norms while they are still on the device. They come last.
+    """
     if not tensors:
         return []
     with torch.no_grad():
+        stacked = _stacked_norms(tensors)
+        found = (torch.cat([stacked, extra(stacked)]) if extra else stacked).tolist()
+        if not math.isfinite(sum(found)):
+            for position, tensor in enumerate(tensors):
+                found[position] = found[position] if math.isfinite(found[position]) else _exact_norm(tensor)
+        return found
+
+
+def _stacked_norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    if all(tensor.dtype in _WIDE and type(tensor) in PLAIN for tensor in tensors):
         try:
-            if any(tensor.dtype not in _WIDE or type(tensor) not in PLAIN for tensor in tensors):
-                raise TypeError
-            found = torch.stack(private.foreach_norm(tensors)).tolist()
-        except (TypeError, RuntimeError):  # float16, sparse, sharded, or on several devices
-            tensors = [stored_values(tensor) for tensor in tensors]
-            found = _norms_by_device(tensors)
-        if math.isfinite(sum(found)):
-            return found
-        return [n if math.isfinite(n) else _exact_norm(tensor) for n, tensor in zip(found, tensors, strict=True)]
-
-
-def _norms_by_device(tensors: Sequence[torch.Tensor]) -> list[float]:
-    each = [torch.linalg.vector_norm(t.float() if t.element_size() < 4 else t).float() for t in tensors]
-    found = [0.0] * len(each)
-    for device in {norm.device for norm in each}:
-        positions = [i for i, norm in enumerate(each) if norm.device == device]
-        for position, norm in zip(positions, torch.stack([each[i] for i in positions]).tolist(), strict=True):
-            found[position] = norm
-    return found
+            return torch.stack(private.foreach_norm(tensors))
+        except RuntimeError:  # sparse, or on several devices
+            pass
+    plain = [stored_values(tensor) for tensor in tensors]
+    each = [torch.linalg.vector_norm(t.float() if t.element_size() < 4 else t).float() for t in plain]
+    device = next((norm.device for norm in each if not norm.is_cpu), each[0].device)
+    return torch.stack([norm.to(device) for norm in each])
 
 
 def _exact_norm(tensor: torch.Tensor) -> float:

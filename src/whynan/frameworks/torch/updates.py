@@ -15,12 +15,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from whynan.finding import Finding, Policy
 from whynan.frameworks.torch import private
 from whynan.frameworks.torch.losses import NOT_FINITE
+from whynan.frameworks.torch.ranks import Ranks
 from whynan.frameworks.torch.sites import Site, site_of
 from whynan.frameworks.torch.snapshot import Snapshot, parameters_of
-from whynan.frameworks.torch.tensors import is_finite, norms
+from whynan.frameworks.torch.tensors import norms
 from whynan.history import StepStats
 from whynan.source import is_user_file
 
@@ -28,13 +28,8 @@ if TYPE_CHECKING:
     from whynan.frameworks.torch.monitor import Monitor
     from whynan.frameworks.torch.recorder import Recorder
 
+SYMPTOMS = (NOT_FINITE, "a running statistic is not finite", "a gradient is not finite")
 _CHEAP_COPY_ELEMENTS = 2**20
-_INTACT = "stopped before the update; the weights are intact"
-_STATES: dict[Policy, str] = {
-    "skip": "the step was dropped; weights, buffers and optimizer state are as they were before it",
-    "rollback": "the run went back to an earlier snapshot",
-    "continue": "nothing was changed, so the update went ahead",
-}
 
 
 class ReachedUpdate(Exception):
@@ -46,10 +41,15 @@ class Check:
     """The outcome of the one read before an update."""
 
     weights: list[torch.Tensor]
+    ranks: Ranks | None
     loss: float | None = None
     gradient_norms: list[float] = field(default_factory=list)
-    symptom: str | None = None
-    only_gradients: bool = False
+    symptom: str | None = None  # the gravest on any rank
+    own_symptom: str | None = None
+
+    @property
+    def only_gradients(self) -> bool:
+        return self.symptom == SYMPTOMS[-1]
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Updates:
         self.created_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self._weight_norms: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[Recorder, _Step] = weakref.WeakKeyDictionary()
-        self._ruined_by: Finding | None = None
+        self._ranks: weakref.WeakKeyDictionary[Any, Ranks | None] = weakref.WeakKeyDictionary()
         self.under_scaler = False
         self.seen_optimizer = False
 
@@ -118,7 +118,7 @@ class Updates:
                 if check.only_gradients and self.under_scaler:
                     step.dropped = True  # a fused optimizer, which skips this update by itself
                 elif check.symptom:
-                    step.dropped = self.fail(recorder, check, optimizer) in ("skip", "rollback")
+                    step.dropped = self._monitor.trips.before_update(recorder, check, optimizer) in ("skip", "rollback")
                 elif recovery.dropped_step and not check.gradient_norms:
                     step.dropped = True  # another optimizer of the step that was dropped
                     recovery.hold_schedulers(optimizer)
@@ -133,27 +133,33 @@ class Updates:
     def check(self, recorder: Recorder, owner: Any, weights: list[torch.Tensor]) -> Check:
         """Read the loss, the gradients and the running statistics, all in one transfer."""
         tape = recorder.tape
+        if owner not in self._ranks:
+            roots = [*tape.roots.values(), *(tape.previous.roots.values() if tape.previous else ())]
+            self._ranks[owner] = Ranks.sharing(weights, roots)
+        ranks = self._ranks[owner]
+        check = Check(weights, ranks if ranks and ranks.in_step else None)
         losses = [value for _, value in tape.losses]
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
         gradients = gradients or [value for _, value in tape.gradients]
         # On an accelerator the new weights are read a step late, so that there is only this one wait.
         unread = weights if owner not in self._weight_norms or (weights and not weights[0].is_cpu) else []
-        found = norms([*losses, *gradients, *tape.statistics, *unread])
-        first_gradient, first_statistic = len(losses), len(losses) + len(gradients)
+        tensors = [*losses, *gradients, *tape.statistics]
+        watched, vote = len(tensors), check.ranks and check.ranks.any_not_finite
+        found = norms([*tensors, *unread] or weights[:1], vote and (lambda stacked: vote(stacked[:watched])))
         if unread:
-            self._weight_norms[owner] = found[-len(unread) :]
-        check = Check(weights, gradient_norms=found[first_gradient:first_statistic])
-        if losses:
-            check.loss = sum(found[:first_gradient]) / len(losses)
-            if len(losses) == 1 and losses[0].is_cpu:
-                check.loss = losses[0].real.item()  # with its sign
-        if not math.isfinite(sum(found[: len(found) - len(unread)])):
-            if not all(map(math.isfinite, found[:first_gradient])):
-                check.symptom = NOT_FINITE
-            elif not all(map(math.isfinite, found[first_statistic : len(found) - len(unread)])):
-                check.symptom = "a running statistic is not finite"
-            elif not all(map(math.isfinite, check.gradient_norms)):
-                check.symptom, check.only_gradients = "a gradient is not finite", True
+            self._weight_norms[owner] = found[watched : watched + len(unread)]
+        check.gradient_norms = found[len(losses) : len(losses) + len(gradients)]
+        if len(losses) == 1 and losses[0].is_cpu:
+            check.loss = losses[0].real.item()  # with its sign
+        elif losses:
+            check.loss = sum(found[: len(losses)]) / len(losses)
+        if not math.isfinite(sum(found[:watched])):
+            parts = found[: len(losses)], found[watched - len(tape.statistics) : watched], check.gradient_norms
+            failing = (name for name, part in zip(SYMPTOMS, parts, strict=True) if not all(map(math.isfinite, part)))
+            check.symptom = check.own_symptom = next(failing, None)
+        if check.ranks and found[-1]:
+            symptoms = set(check.ranks.gather(check.symptom).values())
+            check.symptom = next((symptom for symptom in SYMPTOMS if symptom in symptoms), None)
         return check
 
     def stats(self, check: Check, optimizer: Optimizer | None) -> StepStats:
@@ -168,72 +174,14 @@ class Updates:
             layers,
         )
 
+    def forget_weight_norms(self) -> None:
+        self._weight_norms.clear()
+
     def numbered_weights(self) -> Iterator[tuple[torch.Tensor, str]]:
         """The weights behind `StepStats.layer_norms`, each with a name for when it is in no module."""
         for owner in self._weight_norms:
             weights = parameters_of(owner) if isinstance(owner, Optimizer) else owner.weights
             yield from ((weight, f"parameter {position}") for position, weight in enumerate(weights))
-
-    def counted_as_aftermath(self) -> bool:
-        """Once `continue` has let NaN into the weights, each later failure is that same finding again."""
-        if self._ruined_by and all(is_finite(weight) for weight, _ in self.numbered_weights()):
-            self._ruined_by = None
-        if self._ruined_by:
-            self._session.trip(self._ruined_by)
-        return self._ruined_by is not None
-
-    def fail(self, recorder: Recorder, check: Check, optimizer: Optimizer | None, can_be_undone: bool = True) -> Policy:
-        """Diagnose a step whose check failed, and do what the policy says."""
-        monitor, session, tape = self._monitor, self._session, recorder.tape
-        assert check.symptom is not None
-        if self.counted_as_aftermath():
-            return "continue"
-        marks = tape.loss_marks() + [("gradient", packed, None) for packed, _ in tape.gradients]
-        statistics = list({id(statistic): statistic for statistic in tape.statistics}.values())
-        failure = monitor.failure(recorder, marks=marks, weights=check.weights, written=statistics)
-        session.history.add(self.stats(check, optimizer))
-        try:
-            pattern = tuple(map(math.isfinite, check.gradient_norms))
-            finding, signature = monitor.diagnose_once(failure, check.symptom, pattern)
-        finally:
-            session.history.forget_from(session.steps)
-        action, finding.state = monitor.recovery.choose(finding, failure, optimizer, self.under_scaler)
-        if action == "skip" and not can_be_undone:
-            action = "stop"
-            finding.notes.append("the program makes new weight tensors in each step, so whynan cannot drop one.")
-        finding.state = finding.state or _STATES.get(action) or self._state_at_stop(tape.statistics)
-        if action in ("skip", "rollback"):
-            monitor.recovery.drop_step(tape, check.weights, optimizer)
-        if action == "rollback":
-            self._weight_norms.clear()
-        session.trip(finding, action=action, signature=signature)
-        if action == "continue":
-            self._ruined_by = finding
-        return action
-
-    @staticmethod
-    def _state_at_stop(statistics: list[torch.Tensor]) -> str:
-        return (
-            _INTACT if all(map(is_finite, statistics)) else f"{_INTACT}, but running statistics have taken the NaN in"
-        )
-
-    def fail_without_update(self, recorder: Recorder, marks: list[Any], spoiled: list[torch.Tensor]) -> None:
-        """The program skipped the update itself, but that has not saved it."""
-        monitor = self._monitor
-        try:
-            failure = monitor.failure(recorder, marks=marks, written=spoiled)
-            finding, signature = monitor.diagnose_once(failure, NOT_FINITE, None)
-            policy = self._session.options.on_nan
-            action: Policy = policy if policy == "continue" else "skip" if spoiled and policy != "stop" else "stop"
-            finding.state = "the program made no update from this loss"
-            if spoiled:
-                finding.state += ", but running statistics took the NaN in during the forward pass"
-            if action == "skip":
-                monitor.recovery.restore_buffers()
-                finding.state += ". They were put back"
-            self._session.trip(finding, action=action, signature=signature)
-        finally:
-            recorder.cut(keep=False)
 
     def check_skipped_by_scaler(self, recorder: Recorder, optimizer: Optimizer) -> bool:
         """Returns whether more than the scaled gradients was at fault."""
@@ -242,7 +190,7 @@ class Updates:
             return False
         self.under_scaler = True
         try:
-            self.fail(recorder, check, optimizer)
+            self._monitor.trips.before_update(recorder, check, optimizer)
         finally:
             self.under_scaler = False
         return True
@@ -274,14 +222,13 @@ class Updates:
             recorder.attach()
 
     def _check_new_weights(self, recorder: Recorder, step: _Step, check: Check) -> None:
-        from_here = site_of(sys._getframe())
         spoiled = self.finish_update(step.optimizer, check, step.optimizer, read_now=step.before is not None)
         if spoiled:
             from whynan.frameworks.torch.failure import Update
 
             undo = step.before.restore if step.before else None
-            update = Update(step.optimizer, from_here, step.before)
-            self.fail_update(recorder, check, step.optimizer, undo, written=spoiled, update=update)
+            update = Update(step.optimizer, site_of(sys._getframe()), step.before)
+            self._monitor.trips.after_update(recorder, check, step.optimizer, undo, written=spoiled, update=update)
 
     def finish_update(
         self, owner: Any, check: Check, optimizer: Optimizer | None, read_now: bool
@@ -299,43 +246,6 @@ class Updates:
         self._monitor.losses.update_made()
         self._monitor.recovery.update_made()
         return []
-
-    def fail_update(
-        self,
-        recorder: Recorder,
-        check: Check,
-        optimizer: Optimizer | None,
-        undo: Callable[[], None] | None,
-        **symptoms: Any,
-    ) -> None:
-        """The gradients were finite, and the new weights are not."""
-        monitor, session = self._monitor, self._session
-        marks = recorder.tape.loss_marks()
-        failure = monitor.failure(recorder, marks=marks, weights=check.weights, **symptoms)
-        session.history.add(self.stats(check, optimizer))
-        recorder.redoing_update = True
-        try:
-            finding, signature = monitor.diagnose_once(failure, "the update made a weight non-finite", None)
-        finally:
-            recorder.redoing_update = False
-            session.history.forget_from(session.steps)
-        action = session.options.on_nan
-        if action == "rollback" and optimizer and (state := monitor.recovery.roll_back(finding, optimizer)):
-            finding.state = state
-            self._weight_norms.clear()
-        elif action == "continue":
-            finding.state, self._ruined_by = "nothing was changed, so the weights hold the NaN", finding
-            self._weight_norms.clear()
-        elif undo:
-            undo()
-            action = "stop" if action == "stop" else "skip"
-            finding.state = "the update was undone; the weights are intact"
-            if action == "skip":
-                monitor.recovery.drop_step(recorder.tape, check.weights, optimizer)
-        else:
-            action = "stop"
-            finding.state = "stopped right after the update. It cannot be undone, so do not save these weights"
-        session.trip(finding, action=action, signature=signature)
 
 
 def _is_nested(frame: Any) -> bool:

@@ -1,0 +1,202 @@
+"""A check has failed: diagnose the step, and do what the policy says."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from whynan.finding import Finding, Policy
+from whynan.frameworks.torch.losses import NOT_FINITE
+from whynan.frameworks.torch.ranks import Testimony
+from whynan.frameworks.torch.tensors import is_finite, is_trainable
+
+if TYPE_CHECKING:
+    from whynan.diagnosis import Diagnosis
+    from whynan.frameworks.torch.failure import Failure
+    from whynan.frameworks.torch.monitor import Monitor
+    from whynan.frameworks.torch.recorder import Recorder
+    from whynan.frameworks.torch.updates import Check
+
+_STATES: dict[Policy, str] = {
+    "stop": "stopped before the update; the weights are intact",
+    "skip": "the step was dropped; weights, buffers and optimizer state are as they were before it",
+    "continue": "nothing was changed, so the update went ahead",
+}
+_GRACE_S = 10.0
+
+
+class Trips:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._session = monitor.session
+        self._ruined_by: Finding | None = None
+
+    def counted_as_aftermath(self) -> bool:
+        """Once `continue` has let NaN into the weights, each later failure is that same finding again."""
+        if self._ruined_by and all(is_finite(weight) for weight, _ in self._monitor.updates.numbered_weights()):
+            self._ruined_by = None
+        if self._ruined_by:
+            self._session.trip(self._ruined_by)
+        return self._ruined_by is not None
+
+    def diagnose_once(self, failure: Failure, symptom: str, pattern: Hashable = None) -> tuple[Finding, Hashable]:
+        """The finding, from a diagnosis only if no earlier step failed in the same way."""
+        signature = None
+        if self._session.options.on_nan != "stop":
+            with self._session.guard("comparing the failure with earlier ones"):
+                signature = symptom, pattern, failure.signature()
+        known = self._session.known(signature)
+        return known or self._monitor.examine(failure, symptom).finding, signature
+
+    def report_only(self, failure: Failure, symptom: str, accept: Callable[[Diagnosis], bool] | None = None) -> None:
+        """Trip where there is no update to hold back, as in an evaluation."""
+        if accept is None or accept(self._monitor.examine(failure, symptom, with_fixes=False)):
+            finding, signature = self.diagnose_once(failure, symptom)
+            stops = self._session.options.on_nan == "stop"
+            self._session.trip(finding, action="stop" if stops else "continue", signature=signature)
+
+    def before_update(
+        self, recorder: Recorder, check: Check, optimizer: Optimizer | None, can_be_undone: bool = True
+    ) -> Policy:
+        monitor, tape, ranks = self._monitor, recorder.tape, check.ranks
+        # Shards can differ in whether they are ruined, and every rank must take the same turn here.
+        ruined = bool(ranks and ranks.is_sharded and self._ruined_by)
+        if ruined and self._ruined_by:
+            self._session.trip(self._ruined_by)
+        if ruined or self.counted_as_aftermath():
+            return "continue"
+        with self._counting(check, optimizer), ranks.whole_weights() if ranks else contextlib.nullcontext():
+            failure = self._failure(recorder, check)
+            verdict, signature = self._diagnose_with_ranks(failure, check)
+        finding = verdict.finding
+        assert finding is not None
+        alone = self._session.rank is None and not monitor.updates.under_scaler and not tape.gradients
+        action, state = monitor.recovery.choose(finding, failure if alone else None, optimizer, verdict.onset)
+        if action == "skip" and not can_be_undone:
+            action = "stop"
+            finding.notes.append("the program makes new weight tensors in each step, so whynan cannot drop one.")
+        if (
+            action == "skip"
+            and self._session.rank is not None
+            and not ranks
+            and math.isfinite(sum(check.gradient_norms))
+        ):
+            action = "continue"  # the other ranks see nothing wrong, and a rank must not skip alone
+        finding.state = state or _STATES[action]
+        if action == "stop" and not all(map(is_finite, tape.statistics)):
+            finding.state += ", but running statistics have taken the NaN in"
+        if action in ("skip", "rollback"):
+            monitor.recovery.drop_step(tape, check.weights, optimizer)
+        if action == "rollback":
+            monitor.updates.forget_weight_norms()
+        self._trip_together(check, finding, action, signature)
+        return action
+
+    def _failure(self, recorder: Recorder, check: Check) -> Failure:
+        tape, weights = recorder.tape, check.weights
+        if check.ranks and check.ranks.is_sharded:  # the optimizer holds shards, and the step used whole weights
+            weights = [t for t in tape.outside_tensors() if isinstance(t, torch.nn.Parameter) and is_trainable(t)]
+        marks = tape.loss_marks() + [("gradient", packed, None) for packed, _ in tape.gradients]
+        statistics = list({id(statistic): statistic for statistic in tape.statistics}.values())
+        return self._monitor.failure(recorder, marks=marks, weights=weights, written=statistics)
+
+    def _diagnose_with_ranks(self, failure: Failure, check: Check) -> tuple[Testimony, Hashable]:
+        from whynan.analysis.growth import find_growth
+
+        assert check.symptom is not None
+        finding = Finding("unknown", f"{check.symptom} on another rank", step=failure.tape.step)
+        signature = None
+        if check.own_symptom == check.symptom or check.only_gradients:  # or else the value is plainly not from here
+            pattern = tuple(map(math.isfinite, check.gradient_norms))
+            finding, signature = self.diagnose_once(failure, check.symptom, pattern)
+        growth = find_growth(self._session.history, self._session.steps)
+        own = Testimony(finding, growth and growth.onset)
+        if check.ranks is None:
+            return own, signature
+        if finding.op is None:
+            own.finding = None
+        agreed = check.ranks.agree(own, fallback=finding)
+        return agreed, signature if agreed.finding is own.finding else None
+
+    def _trip_together(self, check: Check, finding: Finding, action: Policy, signature: Hashable) -> None:
+        """A launcher kills the other ranks as soon as one exits, so none may exit before all have reported."""
+        try:
+            self._session.trip(finding, action=action, signature=signature)
+        except BaseException:
+            if check.ranks:
+                with contextlib.suppress(RuntimeError):
+                    check.ranks.gather(None)
+            elif self._session.rank is not None and finding.op is None and self._session.exits:
+                time.sleep(_GRACE_S)
+            raise
+        if action == "continue":
+            self._ruined_by = finding
+
+    @contextlib.contextmanager
+    def _counting(self, check: Check, optimizer: Optimizer | None) -> Iterator[None]:
+        """The failing step is part of the history only while it is diagnosed."""
+        history = self._session.history
+        history.add(self._monitor.updates.stats(check, optimizer))
+        try:
+            yield
+        finally:
+            history.forget_from(self._session.steps)
+
+    def after_update(
+        self,
+        recorder: Recorder,
+        check: Check,
+        optimizer: Optimizer | None,
+        undo: Callable[[], None] | None,
+        **symptoms: Any,
+    ) -> None:
+        """The gradients were finite, and the new weights are not."""
+        monitor, session = self._monitor, self._session
+        failure = monitor.failure(recorder, marks=recorder.tape.loss_marks(), weights=check.weights, **symptoms)
+        recorder.redoing_update = True
+        try:
+            with self._counting(check, optimizer):
+                finding, signature = self.diagnose_once(failure, "the update made a weight non-finite")
+        finally:
+            recorder.redoing_update = False
+        action, onset = session.options.on_nan, finding.trend and finding.trend.onset
+        only_here = check.ranks is not None and check.ranks.is_sharded  # the other shards may be sound
+        if action == "rollback" and session.rank is None and (state := monitor.recovery.roll_back(finding, onset)):
+            finding.state = state
+            monitor.updates.forget_weight_norms()
+        elif action == "continue":
+            finding.state, self._ruined_by = "nothing was changed, so the weights hold the NaN", finding
+            monitor.updates.forget_weight_norms()
+        elif undo:
+            undo()
+            action = "stop" if action == "stop" or only_here else "skip"
+            finding.state = "the update was undone; the weights are intact"
+            if action == "skip":
+                monitor.recovery.drop_step(recorder.tape, check.weights, optimizer)
+        else:
+            action = "stop"
+            finding.state = "stopped right after the update. It cannot be undone, so do not save these weights"
+        session.trip(finding, action=action, signature=signature)
+
+    def without_update(self, recorder: Recorder, marks: list[Any], spoiled: list[torch.Tensor]) -> None:
+        """The program skipped the update itself, but that has not saved it."""
+        monitor = self._monitor
+        try:
+            finding, signature = self.diagnose_once(monitor.failure(recorder, marks=marks, written=spoiled), NOT_FINITE)
+            policy = self._session.options.on_nan
+            action: Policy = policy if policy == "continue" else "skip" if spoiled and policy != "stop" else "stop"
+            finding.state = "the program made no update from this loss"
+            if spoiled:
+                finding.state += ", but running statistics took the NaN in during the forward pass"
+            if action == "skip":
+                monitor.recovery.restore_buffers()
+                finding.state += ". They were put back"
+            self._session.trip(finding, action=action, signature=signature)
+        finally:
+            recorder.cut(keep=False)
