@@ -22,6 +22,11 @@ def fused(x, gain):
     return tf.reduce_mean(tf.square(hidden))
 
 
+def pooled_after_a_weight(x, gain):
+    level = tf.sqrt(x)
+    return tf.reduce_mean(tf.nn.max_pool2d(gain * level, 2, 2, "VALID"))
+
+
 def finding_of(loss_of, wrap, negative):
     gain, optimizer = tf.Variable(0.5), tf.keras.optimizers.SGD(1e-3)
 
@@ -44,7 +49,7 @@ def finding_of(loss_of, wrap, negative):
 def test_an_overflow_after_max_pool_is_traced_to_the_nan_that_it_hid(wrap):
     finding = finding_of(pooled, wrap, negative=2)
     assert (finding.cause, finding.location.source.strip()) == ("out-of-domain", "level = tf.sqrt(x)")
-    assert any("turned the NaN into a finite number" in note for note in finding.notes)
+    assert any("MaxPool" in note and "turned the NaN into a finite number" in note for note in finding.notes)
 
 
 @pytest.mark.parametrize("wrap", [lambda step: step, tf.function], ids=["eager", "graph"])
@@ -58,3 +63,9 @@ def test_keep_nans_brings_out_a_nan_that_max_pool_hides_completely(wrap):
 def test_a_nan_that_the_fused_relu_hides_from_the_loss_is_blamed_where_it_was_born():
     finding = finding_of(fused, tf.function, negative=1)
     assert (finding.cause, finding.location.source.strip()) == ("out-of-domain", "level = tf.sqrt(x)")
+
+
+def test_a_nan_that_max_pool_hides_from_the_loss_only_is_no_masked_branch():
+    finding = finding_of(pooled_after_a_weight, lambda step: step, negative=1)
+    assert (finding.cause, finding.location.source.strip()) == ("out-of-domain", "level = tf.sqrt(x)")
+    assert any("turned the NaN into a finite number" in note for note in finding.notes)
