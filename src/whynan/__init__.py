@@ -25,6 +25,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name in ("keras", "lightning", "transformers"):
+        return importlib.import_module(f"whynan.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'whynan' has no attribute {name!r}")
     return getattr(importlib.import_module(f"whynan.{_HOMES[name]}"), name)

@@ -248,7 +248,7 @@ def optimizer_epsilon(birth: Birth) -> Verdict | None:
         # Only an adaptive optimizer divides each element by the root of its own running square.
         root = op if op.name == "rsqrt" else _near(op.inputs[position], {"sqrt"}, {"add", "div", "mul"})
         adaptive = root is not None and not _near(root.inputs[0], REDUCTIONS, {"add"})
-        if not (adaptive or ("optimizer" in op.attrs and (eps is not None or op.library))):
+        if not (adaptive or ("optimizer" in op.attrs and (eps is not None or root or added))):
             return None
         numbers = [operand for operand in (added.inputs if added else ()) if not isinstance(operand, Value)]
         eps = numbers[0] if eps is None and numbers else eps

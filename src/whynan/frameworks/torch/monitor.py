@@ -145,13 +145,16 @@ class Monitor:
                     self.origins.check(func, kind, args, kwargs, made, site)
 
     def after_call(self, recorder: Recorder, kind: int, args: Any, kwargs: Any, result: Any, site: Site) -> None:
+        if kind & kinds.LOSS and getattr(result, "requires_grad", True):
+            return  # it is checked once it has been differentiated
         if kind & kinds.BACKWARD:
             self.announce()
-        elif (
-            not args
-            or type(args[0]) not in PLAIN
-            or (kind & kinds.LOSS and isinstance(result, torch.Tensor) and result.requires_grad)
-        ):
+        elif kind & kinds.RECEIVES:
+            for tensor in tensors_in(args[:1]):  # no replay can make it again, so it counts as outside data
+                recorder.tape.made.pop(id(tensor), None)
+                self.origins.forget(tensor)
+            return
+        elif not args or type(args[0]) not in PLAIN:
             return
         with self.working(recorder, "checking a result"):
             if private.is_transforming():

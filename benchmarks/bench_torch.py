@@ -1,0 +1,156 @@
+"""PyTorch's step time under whynan and its peers. Name workloads on the command line to run only those."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import sys
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import harness
+import whynan
+
+
+def convnet():
+    def block(before, after):
+        return [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+
+    model = nn.Sequential(*block(3, 32), *block(32, 64), *block(64, 128), nn.Flatten(), nn.Linear(2048, 10))
+    x, y = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
+    return model, lambda net: F.cross_entropy(net(x), y)
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=2000, n_positions=128, n_embd=256, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
+    model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"
+    tokens = torch.randint(2000, (4, 128))
+    return model, lambda net: net(tokens, labels=tokens, use_cache=False).loss
+
+
+def tiny_mlp():
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+    x, y = torch.randn(128, 64), torch.randint(10, (128,))
+    return model, lambda net: F.cross_entropy(net(x), y)
+
+
+class Unrolled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.input, self.recurrent, self.output = nn.Linear(32, 128), nn.Linear(128, 128), nn.Linear(128, 1)
+
+    def forward(self, sequence):
+        hidden = torch.zeros(sequence.shape[1], 128)
+        for x in sequence:
+            hidden = torch.tanh(self.input(x) + self.recurrent(hidden))
+        return self.output(hidden)
+
+
+def unrolled_rnn():
+    sequence = torch.randn(50, 32, 32)
+    return Unrolled(), lambda net: net(sequence).square().mean()
+
+
+class CheckEveryOp(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
+            bool(torch.isfinite(result).all())
+        return result
+
+
+@contextlib.contextmanager
+def underflow_overflow(model):
+    from transformers.debug_utils import DebugUnderflowOverflow
+
+    hooks = {module: dict(module._forward_hooks) for module in model.modules()}
+    DebugUnderflowOverflow(model)
+    yield
+    for module, before in hooks.items():  # it offers no way to take its hooks out
+        module._forward_hooks.clear()
+        module._forward_hooks.update(before)
+
+
+def make_step(build, mode):
+    torch.manual_seed(0)
+    model, loss_of = build()
+    net = torch.compile(model) if mode == "compiled" else model
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+
+    def train():
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=mode == "bfloat16"):
+            loss = loss_of(net)
+        loss.backward()
+        optimizer.step()
+
+    def infer():
+        with torch.inference_mode():
+            loss_of(net)
+
+    model.train(mode != "inference")
+    return model, infer if mode == "inference" else train
+
+
+def measure(name, build, mode, steps, peers) -> list[harness.Timing]:
+    model, step = make_step(build, mode)
+    contexts = {"plain": contextlib.nullcontext, "whynan": whynan.watch}
+    if peers:
+        contexts |= {
+            "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),
+            "isfinite on every op": CheckEveryOp,
+            "DebugUnderflowOverflow": lambda: underflow_overflow(model),
+        }
+
+    def variant(context):
+        @contextlib.contextmanager
+        def enter():
+            with context():
+                yield step
+
+        return enter
+
+    variants = {label: variant(context) for label, context in contexts.items()}
+    timings = harness.compare(name, variants, steps=steps, rounds=21, warmup=2)
+    prove_it_was_watching(model, step)
+    return timings
+
+
+def prove_it_was_watching(model, step):
+    next(model.parameters()).data.fill_(math.nan)
+    with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(whynan.NonFiniteError), whynan.watch() as run:
+        step()
+    assert [finding.cause for finding in run.findings] == ["bad-weights"]
+
+
+WORKLOADS = {
+    "convnet": (convnet, "plain", 5, True),
+    "GPT-2": (gpt2, "plain", 2, True),
+    "convnet, compiled": (convnet, "compiled", 8, False),
+    "convnet, bfloat16": (convnet, "bfloat16", 8, False),
+    "GPT-2, bfloat16": (gpt2, "bfloat16", 3, False),
+    "convnet, inference": (convnet, "inference", 15, False),
+    "GPT-2, inference": (gpt2, "inference", 8, False),
+    "tiny MLP": (tiny_mlp, "plain", 200, True),
+    "unrolled RNN": (unrolled_rnn, "plain", 20, True),
+}
+
+
+def run(names=()) -> Iterator[harness.Timing]:
+    torch.set_num_threads(1)
+    for name in names or WORKLOADS:
+        yield from measure(name, *WORKLOADS[name])
+
+
+if __name__ == "__main__":
+    print(harness.HEADER)
+    for timing in run(sys.argv[1:]):
+        print(timing, flush=True)
