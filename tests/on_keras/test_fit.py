@@ -107,3 +107,20 @@ def test_the_callback_skips_and_watches_past_validation():
     assert [finding.count for finding in callback.findings] == [2]
     assert np.isfinite(history["val_loss"]).all()
     assert keras.Model.__call__ is call
+
+
+def test_a_loss_scaler_that_can_never_recover_is_reported():
+    flat = keras.layers.Lambda(lambda x: keras.ops.sqrt(x - x))
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())
+    finding = stopped_by(lambda: fit(build(keras.layers.Dense(4), flat, optimizer=optimizer), *table(), epochs=2))
+    assert verdict(finding) == ("singular-gradient", "backward", 0)
+
+
+def test_a_constraint_is_not_taken_for_the_optimizers_epsilon():
+    class Simplex(keras.constraints.Constraint):
+        def __call__(self, weights):
+            kept = keras.ops.relu(weights - 5)
+            return kept / keras.ops.sum(kept)
+
+    finding = stopped_by(lambda: fit(build(keras.layers.Dense(2, kernel_constraint=Simplex())), *table()))
+    assert verdict(finding) == ("divide-by-zero", "update", 0)

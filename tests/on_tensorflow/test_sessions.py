@@ -181,3 +181,20 @@ def test_a_nan_metric_is_no_symptom_but_a_nan_prediction_is():
         program(np.ones((2, 4)))
     assert run.findings == []
     assert stopped_by(lambda: program(np.full((2, 4), np.nan))).cause == "bad-input"
+
+
+def test_gradients_that_pass_through_python_keep_their_origin():
+    features, _ = batches()
+    features[3, 2] = 0
+
+    def program():
+        with graph(), v1.Session() as session:
+            x, kernel = v1.placeholder(tf.float32, [None, 4]), v1.get_variable("kernel", [4, 3])
+            (gradient,) = tf.gradients(tf.reduce_mean(tf.abs(x @ kernel) ** 0.5), kernel)
+            change = v1.placeholder(tf.float32, [4, 3])
+            apply = kernel.assign_sub(change)
+            session.run(kernel.initializer)
+            for batch in features:
+                session.run(apply, {change: 0.01 * session.run(gradient, {x: batch})})
+
+    assert verdict(stopped_by(program)) == ("singular-gradient", "backward", 3)

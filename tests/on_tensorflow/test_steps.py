@@ -227,3 +227,28 @@ def test_a_long_evaluation_does_not_hold_its_batches():
             tf.square(tf.constant(1.0))
         gc.collect()
         assert reference() is None
+
+
+def test_a_nan_in_the_batch_is_followed_to_the_preparation_before_training():
+    def program():
+        rows = tf.constant(with_empty_row(4))
+        unit = rows / tf.norm(rows, axis=-1, keepdims=True)
+        train(mean_length, unit.numpy())
+
+    finding = stopped_by(program)
+    assert (finding.cause, finding.phase) == ("divide-by-zero", "input")
+    assert_blames(finding, "rows / tf.norm(rows, axis=-1, keepdims=True)")
+
+
+def test_a_batch_that_the_program_skips_still_spoils_the_moving_average():
+    def program():
+        layers = keras.layers
+        model, optimizer = keras.Sequential([layers.BatchNormalization(), layers.Dense(1)]), keras.optimizers.SGD()
+        for x in with_empty_row(2):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(model(tf.math.log(tf.abs(x)), training=True))
+            if tf.math.is_finite(loss):
+                optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        model(batches()[0][0])
+
+    assert verdict(stopped_by(program)) == ("log-of-zero", "forward", 2)

@@ -53,7 +53,7 @@ class TensorFlowAdapter(Adapter):
     def _enter_tape(self, original: Callable[..., Any], tape: Any) -> Any:
         if private.executing_eagerly() and not (private.tape_is_recording() or gradients.current.backward):
             with self._session.guard("checking the new weights"):
-                self._recorder().begin_step()
+                self._recorder().begin_step(taped=True)
         return original(tape)
 
     def observe(self, kind: SymptomKind, results: Any) -> None:

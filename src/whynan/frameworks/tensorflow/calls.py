@@ -53,7 +53,7 @@ class _Call:
         self._written: list[Variable] = [self.variables[index] for index in plan.written]
         self._in_tape = private.tape_is_recording() or gradients.current.backward
         if not self._in_tape and plan.checks.differentiates:
-            recorder.begin_step()
+            recorder.begin_step(taped=False)
         elif not self._in_tape and self.variables and not plan.written:
             recorder.settle()
         self._before = {variable: _before(variable) for variable in self._written}

@@ -49,7 +49,7 @@ class Recorder:
         self.window = Window()
         self.has_gradients = False  # they were computed, and the step is not over
         self._start = 0  # the position in the window at which the step began
-        self._updated = False
+        self._updated = self._taped = False
         self._false_leads = 0
         self._optimizer: Any = None
         self._tainted: set[int] | None = None  # what follows from the gradients, while they or the loss are bad
@@ -88,6 +88,10 @@ class Recorder:
         if kind == "write":
             with self.judge.session.guard("checking a write to a variable"):
                 self._wrote(op_type, variables, inputs, site, tainted)
+        elif site.preparing and not self.judge.session.steps and site.owner is None and outputs:
+            self.judge.pipelines.on_prepared(outputs[0], window.recording)
+            if window.is_long:
+                self.trim(in_step=False)
         elif op_type in ("Mean", "Sum") and not taping and not site.backward and site.owner is None:
             self._reduced(outputs[0], site)
         elif kind != "read" and window.is_long:
@@ -132,7 +136,7 @@ class Recorder:
             else:
                 self.window.wrote(variable, before)
                 is_update |= by_optimizer or (self.has_gradients and variable.role == "weight")
-                if not is_update and op_type == "AssignVariableOp":
+                if not is_update and op_type == "AssignVariableOp" and not private.tape_is_recording():
                     variable.set_at, variable.origin = site, None
         if is_update and not self._dropping:
             self._updated = True
@@ -185,14 +189,23 @@ class Recorder:
         inputs = self.window.inputs(tensor for tensor, _ in named)
         self.window.add(Marks(kind, [(item, name) for item, (_, name) in zip(inputs, named, strict=True)]))
 
-    def begin_step(self) -> None:
+    def begin_step(self, *, taped: bool) -> None:
         """A tape starts, or a function that differentiates is called."""
+        if self._taped and not self._updated:
+            self._review_forward_pass()
         self.settle()
+        self._taped = taped
         if self._dropping:
             self.window.cut()
             self.window.forget_before_cut()
         self._tainted, self._dropping, self.has_gradients = None, False, False
         self._start = self.window.position
+
+    def _review_forward_pass(self) -> None:
+        """The last tape led to no update, but it may have spoiled a moving average."""
+        undo = self.window.before(self._start)
+        norms = {v: kernels.norm(v.current()) for v in undo if v.floating and v.role != "weight"}
+        self.judge.review(Step(self.window.recording, (), undo, norms))
 
     def settle(self) -> None:
         """Check an update that is still open."""

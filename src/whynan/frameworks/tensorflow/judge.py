@@ -100,11 +100,11 @@ class Judge:
 
     def dropped(self, recording: Callable[[], Recording]) -> None:
         """No update came of a step. That is routine while a loss scale settles, but not if it goes on."""
-        from whynan.analysis.relevance import smaller_scale_would_cure
-
         self._drops += 1
         if self._drops < _FIRST_LOOK or self._drops.bit_count() != 1 or self._drops_are_routine:
             return
+        from whynan.analysis.relevance import smaller_scale_would_cure
+
         diagnosis = self._diagnose(recording(), self._seen("the gradients are not finite"))
         if diagnosis.born is None:
             self._drops_are_routine = True  # as in gradient accumulation

@@ -1,4 +1,4 @@
-"""Follows a NaN in a batch back into the `tf.data` map that made it.
+"""Follows a NaN in a batch back to the `tf.data` map or the eager preparation that made it.
 
 TensorFlow runs a pipeline out of sight, so after a failure whynan reads each map's input again and looks.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,8 @@ import tensorflow as tf
 
 from whynan.finding import Finding, Related
 from whynan.frameworks.tensorflow import gradients, graphs, kernels, private
-from whynan.frameworks.tensorflow.recording import FunctionCall, Recording
+from whynan.frameworks.tensorflow.private import Tensor
+from whynan.frameworks.tensorflow.recording import FunctionCall, Marks, Recording
 from whynan.history import History
 from whynan.session import Session
 
@@ -28,6 +30,7 @@ _SECONDS = 10
 class Pipelines:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._prepared: deque[tuple[Tensor, Recording]] = deque(maxlen=3)
         self._maps: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
     def on_map(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -36,27 +39,42 @@ class Pipelines:
             self._maps[mapped] = None
         return mapped
 
+    def on_prepared(self, tensor: Tensor, recording: Callable[[], Recording]) -> None:
+        """An eager op made `tensor` before the first step. The last few that are not finite are kept."""
+        if tensor.dtype.is_floating and private.shape(tensor) and not kernels.is_finite(tensor):
+            made = recording()
+            made.records.append(Marks("loss", [(private.identity(tensor), None)]))
+            self._prepared.append((tensor, made))
+
     def follow(self, diagnosis: Diagnosis, seen: Finding) -> Diagnosis:
-        """Reading again advances a shuffle, so it is only done when the run stops anyway."""
         born, trace = diagnosis.born, diagnosis.trace
-        if diagnosis.finding.cause != "bad-input" or self._session.options.on_nan != "stop":
+        if diagnosis.finding.cause != "bad-input" or trace is None or born is None or born not in diagnosis.arrays:
             return diagnosis
-        if trace is None or born is None or born.source is None or born not in diagnosis.arrays:
+        recording = self._find(diagnosis.arrays[born], diagnosis.finding, seen)
+        origin = recording and self._examine(recording, seen)
+        if not origin or origin.cause in ("unknown", "bad-input") or born.source is None:
             return diagnosis
+        origin.phase, born.source.origin = "input", origin
+        return self._session.examine(lambda: trace, seen)
+
+    def _find(self, batch: Any, finding: Finding, seen: Finding) -> Recording | None:
+        """The work whose result is in the batch, value for value."""
+        bad_row = next(row for row in np.atleast_1d(batch) if not kernels.is_finite(row))
+        for tensor, recording in reversed(self._prepared):
+            if _is_part_of(bad_row, kernels.as_array(tensor)):
+                return recording
+        if self._session.options.on_nan != "stop":
+            return None  # reading again would advance a shuffle
         deadline = time.monotonic() + _SECONDS
         for mapped in list(self._maps):
             first = None
             for result, recording in _spoiled_elements(mapped, deadline):
                 first = first or recording
-                if _is_part_of(result, diagnosis.arrays[born]):
-                    origin = self._examine(recording, seen)
-                    if origin.cause == "unknown":
-                        return diagnosis
-                    origin.phase, born.source.origin = "input", origin
-                    return self._session.examine(lambda: trace, seen)
+                if _is_part_of(result, batch):
+                    return recording
             if first is not None and (location := self._examine(first, seen).location):
-                diagnosis.finding.related.append(Related("this map also makes non-finite values", location))
-        return diagnosis
+                finding.related.append(Related("this map also makes non-finite values", location))
+        return None
 
     def _examine(self, recording: Recording, seen: Finding) -> Finding:
         from whynan.frameworks.tensorflow import replay

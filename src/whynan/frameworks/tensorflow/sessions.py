@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
@@ -49,6 +49,9 @@ def install(adapter: Adapter, judge: Judge) -> None:
     def do_run(original: Callable[..., Any], live: Any, handle: Any, *request: Any) -> Any:
         if handle is not None or judge.session.busy:
             return original(live, handle, *request)
+        if live.sess_str:
+            judge.session.warn("a Session with a remote target is not watched, as its variables are shared.")
+            return original(live, handle, *request)
         if live not in watched:
             watched[live] = _Watched(weakref.proxy(live), judge)
         return watched[live].run(functools.partial(original, live, None), *request)
@@ -67,6 +70,8 @@ class _Watched:
         self._judge = judge
         self._plans: dict[tuple[int, ...], _Plan | None] = {}
         self._variables: dict[str, Variable] = {}
+        self._unapplied: SessionRun | None = None  # it gave Python gradients that are not finite
+        self._has_gradients = False  # a run computed them, and none has made an update since
         self._readers: dict[Variable, Tensor] = {}
 
     def run(self, original: Callable[..., Any], targets: Any, fetches: Any, feeds: Any, *options: Any) -> Any:
@@ -86,8 +91,9 @@ class _Watched:
         def recording(output: str | None = None) -> Recording:
             fed = {reference.deref().name: value for reference, value in feeds.items()}
             marked: dict[str, SymptomKind] = {output: "output"} if output else symptoms
-            site = gradients.here()
-            return Recording([SessionRun(plan.ops[0].graph, plan.ops, fed, plan.variables, site, kept, marked)], before)
+            run = SessionRun(plan.ops[0].graph, plan.ops, fed, plan.variables, gradients.here(), kept, marked)
+            applies = self._unapplied and plan.written and not plan.checks.differentiates
+            return Recording([self._unapplied, run] if self._unapplied and applies else [run], before)
 
         try:
             fed = feeds
@@ -111,7 +117,12 @@ class _Watched:
             if not symptoms and (found := plan.results.symptom(values, feeds.values(), recording)):
                 symptoms[found[0]] = found[1]
                 observed.append(found[1:])
-            self._review(plan, Step(recording, observed, before), feeds)
+            step = Step(recording, observed, before)
+            self._review(plan, step, feeds)
+            if step.updates:
+                self._unapplied = None
+            elif plan.checks.differentiates and not all(map(kernels.is_finite, values)):
+                self._unapplied = cast("SessionRun", recording().records[-1])
         return values[: len(fetches)]
 
     def _review(self, plan: _Plan, step: Step, feeds: Any) -> None:
@@ -121,7 +132,8 @@ class _Watched:
         moves_weights = any(variable.role == "weight" for variable in plan.written)
         learns = plan.checks.differentiates or plan.checks.optimizes
         step.trains = learns or moves_weights
-        step.updates = moves_weights and (learns or not self._judge.has_seen_gradients)
+        step.updates = moves_weights and (learns or self._has_gradients or not self._judge.has_seen_gradients)
+        self._has_gradients = (self._has_gradients or plan.checks.differentiates) and not step.updates
         step.may_drop = plan.checks.drops_updates
         fed_rate = None if plan.rate_tensor is None else feeds.get(plan.rate_tensor.ref())
         step.learning_rate = plan.fixed_rate if fed_rate is None else float(fed_rate)
