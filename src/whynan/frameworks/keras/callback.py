@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -32,7 +33,7 @@ class Callback(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self.findings: list[Finding] = []
-        self._watch = lambda: api.watch(on_nan, max_failures=max_failures, capsule=capsule)
+        self._watch = functools.partial(api.watch, on_nan, max_failures=max_failures, capsule=capsule)
         self._block = contextlib.ExitStack()
         self._mode: str | None = None
         # Keras tells no callback of an exception, and one from another callback passes no code of ours.

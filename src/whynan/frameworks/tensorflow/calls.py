@@ -147,18 +147,12 @@ def _plan(recorder: Recorder, function: Any, args: Sequence[Tensor]) -> Plan:
     if function.name in recorder.variables.introduced:
         return notes.plans[function.name]
     known = private.graph_variables(function.graph)
-    handles = {index: arg for index, arg in enumerate(args) if arg.dtype == tf.resource}
-    owners = {index: known.get(private.identity(handle)) for index, handle in handles.items()}
-    dtypes = {
-        index: dtype
-        for index, handle in handles.items()
-        if (
-            dtype := owners[index].dtype.as_datatype_enum
-            if owners[index] is not None
-            else private.variable_dtype(handle)
-        )
-        and recorder.variables.add(handle, dtype) is not None
-    }
+    owners = {index: known.get(private.identity(arg)) for index, arg in enumerate(args) if arg.dtype == tf.resource}
+    dtypes = {}
+    for index, owner in owners.items():
+        dtype = private.variable_dtype(args[index]) if owner is None else owner.dtype.as_datatype_enum
+        if dtype is not None and recorder.variables.add(args[index], dtype) is not None:
+            dtypes[index] = dtype
     if function.name not in notes.plans:
         notes.plans[function.name] = functions.plan(function, args, dtypes)
     plan: Plan = notes.plans[function.name]

@@ -73,8 +73,9 @@ class Recorder:
         site = _NOWHERE if op_type == "ReadVariableOp" else gradients.here(not taping and not self.has_gradients)
         if kind in ("read", "write"):
             dtype = dict(zip(attrs[::2], attrs[1::2], strict=True)).get("dtype")
-            variables = [self.variables.add(tensor, dtype) for tensor in inputs if tensor.dtype.name == "resource"]
-            if None in variables:
+            found = [self.variables.add(tensor, dtype) for tensor in inputs if tensor.dtype.name == "resource"]
+            variables = list(filter(None, found))
+            if len(variables) < len(found):
                 return
             operands = [*variables, *window.inputs(inputs[len(variables) :])]
             if op_type == "ReadVariableOp":

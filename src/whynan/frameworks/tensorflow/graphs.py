@@ -60,7 +60,8 @@ def needed(roots: Iterable[Operation], fed: Container[str] = ()) -> list[Operati
 
 
 def _postorder(roots: Iterable[Operation], parents: Callable[[Operation], list[Operation]]) -> list[Operation]:
-    order, seen = [], set()
+    order: list[Operation] = []
+    seen: set[str] = set()
     stack = [(None, iter(roots))]
     while stack:
         op = next(stack[-1][1], None)
@@ -79,7 +80,8 @@ def function_attr(op: Operation, name: str, index: int | None = None) -> Graph |
 
 def with_nested(ops: Iterable[Operation]) -> Iterator[Operation]:
     """The ops, and those of every function, branch and loop body that they run."""
-    pending, seen = list(ops), set()
+    pending = list(ops)
+    seen: set[str] = set()
     while pending:
         op = pending.pop()
         yield op

@@ -15,7 +15,7 @@ from whynan.finding import Finding, Policy
 from whynan.frameworks.keras import scopes
 from whynan.frameworks.tensorflow import graphs, kernels, private
 from whynan.frameworks.tensorflow.pipelines import Pipelines
-from whynan.frameworks.tensorflow.recording import Recording
+from whynan.frameworks.tensorflow.recording import EagerCall, FunctionCall, Input, Recording, SessionRun
 from whynan.frameworks.tensorflow.variables import Variable
 from whynan.history import StepStats
 from whynan.session import Session
@@ -232,19 +232,25 @@ def _framework() -> str:
 def _fingerprint(recording: Recording) -> Iterator[Hashable]:
     """Tells failed steps apart without running them: which graph ran, and which of its inputs were not finite."""
     for record in recording.records:
-        if hasattr(record, "graph"):
-            yield id(record.graph)
-        inputs = (
-            getattr(record, "inputs", None) or getattr(record, "args", None) or getattr(record, "feeds", {}).values()
-        )
-        for position, item in enumerate(inputs):
-            plain = graphs.is_plain(item) if isinstance(item, private.EagerTensor) else hasattr(item, "dtype")
-            if plain and not kernels.is_finite(item):
-                yield getattr(record, "type", None), position
+        if isinstance(record, SessionRun):
+            yield id(record.ops), *map(kernels.is_finite, record.feeds.values())
+        elif isinstance(record, FunctionCall):
+            yield id(record.graph), *map(_is_bad, record.args)
+        elif isinstance(record, EagerCall) and any(map(_is_bad, record.inputs)):
+            yield record.type, record.site.location
+
+
+def _is_bad(item: Input) -> bool:
+    return isinstance(item, private.EagerTensor) and graphs.is_plain(item) and not kernels.is_finite(item)
 
 
 def _who_would_complain(recording: Recording) -> list[str]:
-    ops = (op for record in recording.records if hasattr(record, "graph") for op in record.graph.get_operations())
+    ops = (
+        op
+        for record in recording.records
+        if isinstance(record, FunctionCall | SessionRun)
+        for op in record.graph.get_operations()
+    )
     check = next((op for op in ops if op.type in graphs.CHECKS), None)
     if check is None:
         return []

@@ -227,7 +227,7 @@ def _as_set(item: Any, cell: Cell, site: Site) -> Any:
     """A value from outside that is put in a variable is from then on the variable's."""
     if not isinstance(item, Slot) or item.source is None or item.source.role not in ("data", "constant"):
         return item
-    return Slot(item.tensor, Source(cell.variable.role, cell.variable.name, site.location))
+    return Slot(item.tensor, Source(cell.variable.role, cell.variable.name, location=site.location))
 
 
 def _has_handle(op: private.Operation | None) -> bool:

@@ -79,7 +79,7 @@ class _Watched:
         plan = before = None
         with guard("preparing a Session.run"):
             plan = self._plan(targets, fetches, feeds)
-            before = plan and self._snapshot(plan)
+            before = self._snapshot(plan) if plan else None
         if plan is None:
             return original(targets, fetches, feeds, *options)
         self._judge.start()

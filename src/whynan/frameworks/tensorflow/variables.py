@@ -40,7 +40,7 @@ class Variable:
         self.value = value
 
     def source(self) -> Source:
-        return Source(self.role, self.name, self.set_at and self.set_at.location, self.origin)
+        return Source(self.role, self.name, location=self.set_at and self.set_at.location, origin=self.origin)
 
     def spoiled_since(self, before: Any) -> bool:
         """Whether an element that was finite is no longer. One that never was may be unused, or a mask."""
