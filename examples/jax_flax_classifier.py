@@ -14,7 +14,7 @@ import optax
 from flax.training.train_state import TrainState
 
 rng = np.random.default_rng(0)
-centres = 2 * rng.normal(size=(4, 16))
+centres = 4 * rng.normal(size=(4, 16))
 model = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(4)])
 
 
@@ -30,7 +30,7 @@ def train_step(state, points, labels):
 
 
 params = model.init(jax.random.key(0), centres)
-state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.01))
+state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.05))
 for step in range(60):
     labels = rng.integers(0, 4, 32)
     state, loss = train_step(state, centres[labels] + rng.normal(size=(32, 16)), labels)

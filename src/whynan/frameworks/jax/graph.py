@@ -242,7 +242,7 @@ def split_scan(eqn: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any],
 
 
 def take_row(array: Any, index: int) -> Any:
-    return array[index] if arrays.is_key(array) else np.asarray(array)[index, ...]
+    return array[index] if _needs_jax(array) else np.asarray(array)[index, ...]
 
 
 def loop_body(eqn: Any) -> Program:
@@ -250,10 +250,15 @@ def loop_body(eqn: Any) -> Program:
     return eqn.params.get({"scan": "jaxpr", "while": "body_jaxpr"}.get(eqn.primitive.name))
 
 
+def _needs_jax(array: Any) -> bool:
+    """NumPy does the rest, as it compiles nothing."""
+    return isinstance(array, jax.core.Tracer) or arrays.is_key(array)
+
+
 def _stack(rows: Sequence[Any], aval: Any) -> Any:
     if not rows:
         return np.zeros(aval.shape, aval.dtype)
-    return jax.numpy.stack(rows) if arrays.is_key(rows[0]) else np.stack([np.asarray(row) for row in rows])
+    return jax.numpy.stack(rows) if any(map(_needs_jax, rows)) else np.stack([np.asarray(row) for row in rows])
 
 
 def _spread(slot: Slot, aval: Any) -> Slot | None:

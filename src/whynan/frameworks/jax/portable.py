@@ -71,7 +71,7 @@ def _apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
     if name in _RULES:
         return _RULES[name](operands, **params)
     params = {key: None if key in _SHARDING_PARAMS else value for key, value in params.items()}
-    outputs = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+    outputs = private.binder(eqn.primitive, params)(*operands)
     return outputs if eqn.primitive.multiple_results else [outputs]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -108,7 +107,7 @@ def _as(array: Any, dtype: Any) -> Any:
 
 
 def _bind(eqn: Any, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
-    bind = functools.partial(eqn.primitive.bind, **eqn.primitive.get_bind_params(params))
+    bind = private.binder(eqn.primitive, params)
     try:
         outputs = bind(*operands)
     except NotImplementedError:  # some primitives can only be compiled
@@ -119,6 +118,6 @@ def _bind(eqn: Any, operands: Sequence[Any], params: Mapping[str, Any]) -> list[
 def where_leading(operands: Sequence[Any], precise: bool) -> list[Any]:
     """`where`, with a condition that covers the leading axes."""
     condition, then, otherwise = operands
-    condition = np.asarray(condition).reshape(condition.shape + (1,) * (then.ndim - condition.ndim))
+    condition = condition.reshape(condition.shape + (1,) * (then.ndim - condition.ndim))
     with jax.enable_x64(precise or jax.config.jax_enable_x64):
         return [jnp.where(condition, then, otherwise)]

@@ -13,7 +13,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, Protocol
 
@@ -29,6 +29,8 @@ Program = Any  # a ClosedJaxpr
 Frame = tuple[CodeType, int]
 
 __all__ = ["ArrayImpl"]
+
+_ARGUMENTS = getattr(tree_util, "tracing_registry", tree_util.default_registry)  # it has its own since JAX 0.10
 
 
 class Listener(Protocol):
@@ -153,8 +155,8 @@ def _check_layout() -> None:
         pjit._get_fastpath_data: ("executable", "out_tree", "args_flat", "out_flat", "const_args"),
     }
     fits = all(set(names) <= set(inspect.signature(function).parameters) for function, names in expected.items())
-    if not (fits and hasattr(api, "_post_hook_state")):
-        raise RuntimeError(f"JAX {jax.__version__} is not supported, so it is not watched. JAX 0.10 is.")
+    if jax.__version_info__ < (0, 8) or not (fits and hasattr(api, "_post_hook_state")):
+        raise RuntimeError(f"JAX {jax.__version__} is not supported, so it is not watched. JAX 0.8 to 0.10 are.")
 
 
 _extended: weakref.WeakKeyDictionary[Program, dict[Any, Program]] = weakref.WeakKeyDictionary()
@@ -197,7 +199,7 @@ def _flatten(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Se
     if info is None:
         return args
     statics = info.static_argnums, info.static_argnames
-    return jax_jit.parse_arguments(args, tuple(kwargs.values()), tuple(kwargs), *statics, tree_util.tracing_registry)[1]
+    return jax_jit.parse_arguments(args, tuple(kwargs.values()), tuple(kwargs), *statics, _ARGUMENTS)[1]
 
 
 def replace_contents(array: Any, other: Any) -> None:
@@ -281,6 +283,13 @@ def device_order(array: Any) -> tuple[Any, ...]:
 def nested(eqn: Any) -> list[Any]:
     """The jaxprs inside an equation."""
     return list(core.jaxprs_in_params(eqn.params))
+
+
+def binder(primitive: Any, params: Mapping[str, Any]) -> Callable[..., Any]:
+    """Apply a primitive with an equation's parameters."""
+    bound = primitive.get_bind_params(params)
+    functions, keywords = bound if isinstance(bound, tuple) else ((), bound)  # a pair in JAX 0.8
+    return functools.partial(primitive.bind, *functions, **keywords)
 
 
 def closed(jaxpr: Any) -> Program:
