@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
@@ -61,7 +61,7 @@ class Session:
         self._by_signature: dict[Hashable, Finding] = {}
         self._failures_in_a_row = 0
         self._published_at = 0.0
-        self._local = threading.local()
+        self._local = _Thread()
 
     @property
     def steps(self) -> int:
@@ -71,7 +71,7 @@ class Session:
     @property
     def busy(self) -> bool:
         """Whether this thread is running whynan's own work, which no adapter should record."""
-        return getattr(self._local, "busy", False)
+        return self._local.busy
 
     def watching(self, framework: str, policies: tuple[Policy, ...] = POLICIES) -> None:
         """Note that `framework` is doing the work, and refuse a policy that it cannot honour."""
@@ -97,18 +97,9 @@ class Session:
             self.report.warnings.append(message)
             self.flush()
 
-    @contextlib.contextmanager
-    def guard(self, doing: str) -> Iterator[None]:
+    def guard(self, doing: str) -> Guard:
         """Run whynan's own work. A failure in it becomes a warning, and never reaches the user's program."""
-        was_busy, self._local.busy = self.busy, True
-        try:
-            yield
-        except NonFiniteError:
-            raise
-        except Exception as error:
-            self.internal_error(doing, error)
-        finally:
-            self._local.busy = was_busy
+        return Guard(self, doing)
 
     def internal_error(self, doing: str, error: Exception) -> None:
         if os.environ.get("WHYNAN_DEBUG"):
@@ -226,6 +217,28 @@ class Session:
             raise InputError(message)
         self.warn(message)
         _exit_now(2)
+
+
+class Guard:
+    """A class rather than a generator, since adapters enter several in every step."""
+
+    def __init__(self, session: Session, doing: str) -> None:
+        self._session, self._doing = session, doing
+
+    def __enter__(self) -> None:
+        thread = self._session._local
+        self._was_busy, thread.busy = thread.busy, True
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._session._local.busy = self._was_busy
+        if error is None or not isinstance(error, Exception) or isinstance(error, NonFiniteError):
+            return False
+        self._session.internal_error(self._doing, error)
+        return True
+
+
+class _Thread(threading.local):
+    busy = False
 
 
 def _origin(finding: Finding) -> Hashable:

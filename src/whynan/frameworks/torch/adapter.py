@@ -88,8 +88,16 @@ class _TorchAdapter(Adapter):
                 monitor.session.ended_on(diagnosis.finding)
 
 
+class _CompiledClasses(dict[type, bool]):
+    def __missing__(self, kind: type) -> bool:
+        if len(self) > 4096:  # some libraries make a class for each module
+            self.clear()
+        self[kind] = issubclass(kind, torch.jit.ScriptModule) or private.wraps_compiled(kind)
+        return self[kind]
+
+
 def _module_call(monitor: Monitor, original: Callable[..., Any]) -> Callable[..., Any]:
-    local, scripted = monitor.local, torch.jit.ScriptModule
+    local, is_compiled = monitor.local, _CompiledClasses()
 
     def call(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -102,10 +110,10 @@ def _module_call(monitor: Monitor, original: Callable[..., Any]) -> Callable[...
             monitor.enter_model(recorder, self, args, kwargs)
         recorder.module = self
         try:
-            eager = private.uncompiled(self)
-            if eager is None and not isinstance(self, scripted):
+            if not is_compiled[type(self)]:
                 result = original(self, *args, **kwargs)
             else:
+                eager = private.uncompiled(self)
                 replayed = self if eager is None else eager
                 if isinstance(replayed, torch.nn.parallel.DistributedDataParallel):
                     replayed = replayed.module

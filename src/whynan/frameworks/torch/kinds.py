@@ -5,24 +5,25 @@ from __future__ import annotations
 import re
 from typing import Any
 
-IGNORED = 1  # tells a fact about a tensor, and computes nothing
-WRITES = 2  # changes its first argument
-OVERWRITES = 4  # and does not read it first
-RANDOM = 8
-VIEW = 16  # may return an alias of its first argument
-BACKWARD = 32
-READS_OUT = 64  # hands a tensor's value to Python
-NORMALIZES = 128  # updates running statistics
-LOSS = 256
-ALLOCATES = 512
-TESTS = 1024  # asks whether a tensor is finite
-ENABLES_GRAD = 2048
-OPAQUE = 4096  # runs Python that is not recorded, and is run again as a whole
-SWAPS_DATA = 8192
-COLLECTIVE = 16384
-SHARES_MEMORY = 65536  # with a NumPy array
-RECEIVES = 131072  # a collective that fills its first argument from other processes
-CLEARS = 32768  # a `zero_grad`
+ORDINARY = 1 << 0  # none of the flags below
+IGNORED = 1 << 1  # tells a fact about a tensor, and computes nothing
+WRITES = 1 << 2  # changes its first argument
+OVERWRITES = 1 << 3  # and does not read it first
+RANDOM = 1 << 4
+VIEW = 1 << 5  # may return an alias of its first argument
+BACKWARD = 1 << 6
+READS_OUT = 1 << 7  # hands a tensor's value to Python
+NORMALIZES = 1 << 8  # updates running statistics
+LOSS = 1 << 9
+ALLOCATES = 1 << 10
+TESTS = 1 << 11  # asks whether a tensor is finite
+ENABLES_GRAD = 1 << 12
+OPAQUE = 1 << 13  # runs Python that is not recorded, and is run again as a whole
+SWAPS_DATA = 1 << 14
+COLLECTIVE = 1 << 15
+SHARES_MEMORY = 1 << 16  # with a NumPy array
+RECEIVES = 1 << 17  # a collective that fills its first argument from other processes
+CLEARS = 1 << 18  # a `zero_grad`
 
 _FACTS = (
     "size dim ndim shape dtype device layout numel nelement stride element_size data_ptr storage_offset names "

@@ -46,7 +46,8 @@ class Losses:
         if kwargs and kwargs.get("create_graph") and result is not None:
             return  # a part of the loss, such as a gradient penalty
         tape.backwards += 1
-        tape.gradients = [(tape.pack(gradient), gradient.detach()) for gradient in tensors_in(result)]
+        if result is not None:
+            tape.gradients = [(tape.pack(gradient), gradient.detach()) for gradient in tensors_in(result)]
         roots = [root for root in tensors_in(args[:1]) if root.numel() == 1 and is_float(root)]
         scaled, self._scaled, self._tested = self._scaled, None, None
         if scaled:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,13 +15,13 @@ from whynan.frameworks.torch.hand_updates import HandUpdates
 from whynan.frameworks.torch.losses import Losses
 from whynan.frameworks.torch.origins import Origins
 from whynan.frameworks.torch.ranks import own_rank
-from whynan.frameworks.torch.recorder import Recorder, written_tensors
+from whynan.frameworks.torch.recorder import Recorder, updated_statistics, written_tensors
 from whynan.frameworks.torch.recovery import Recovery
 from whynan.frameworks.torch.sites import Site
 from whynan.frameworks.torch.tensors import PLAIN, has_graph, is_trainable, tensors_in
 from whynan.frameworks.torch.trips import Trips
 from whynan.frameworks.torch.updates import Updates
-from whynan.session import Session
+from whynan.session import Guard, Session
 from whynan.source import here
 
 if TYPE_CHECKING:
@@ -70,17 +68,12 @@ class Monitor:
         if not self._announced:
             self._announced = True
             self.session.watching("torch")
-        if self.session.rank is None:
+        if self.session.rank is None and self.session.steps < 2:
             self.session.rank = own_rank()
 
-    @contextlib.contextmanager
-    def working(self, recorder: Recorder, doing: str) -> Iterator[None]:
-        was_paused, recorder.paused = recorder.paused, True
-        try:
-            with self.session.guard(doing):
-                yield
-        finally:
-            recorder.paused = was_paused or not self.active
+    def working(self, recorder: Recorder, doing: str) -> Guard:
+        """Guard whynan's own work, and keep it off the tape."""
+        return _Working(self, recorder, doing)
 
     def enter_model(self, recorder: Recorder, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         """An outermost module is about to run."""
@@ -97,9 +90,9 @@ class Monitor:
             if id(module) not in tape.roots:
                 tape.roots[id(module)] = module
                 self.recovery.before_model(module)
-            if tape.batch_size is None:
+            if tape.batch_size is None and not private.is_tracing():
                 with private.functions_unhooked():
-                    tape.batch_size = next((len(t) for t in tensors_in((args, kwargs)) if t.dim()), 0)
+                    tape.batch_size = next((t.shape[0] for t in tensors_in(args or kwargs) if t.dim()), 0)
             tape.model_calls += 1
             if tape.model_calls % _SIZE_CHECK_MODEL_CALLS == 0 and tape.model_calls.bit_count() <= 2:
                 recorder.limit_size()
@@ -108,10 +101,12 @@ class Monitor:
         tape = recorder.tape
         if recorder.module is not None and kind & kinds.WRITES and args and _is_activation(args[0]):
             return  # an activation, as in an in-place ReLU
+        if kind & kinds.NORMALIZES and kwargs and kwargs.get("training") is False:
+            return
         with self.working(recorder, "recording a write"):
             if private.is_transforming():
                 return
-            for target in written_tensors(kind, args, kwargs):
+            for target in (updated_statistics if kind & kinds.NORMALIZES else written_tensors)(args, kwargs):
                 if fresh and kind & kinds.WRITES and not kind & kinds.OVERWRITES:
                     self.origins.before_write(target)
                 base = None if recorder.in_setup else tape.outside_base(target)
@@ -131,7 +126,7 @@ class Monitor:
         self, recorder: Recorder, func: Any, kind: int, args: Any, kwargs: Any, result: Any, site: Site, fresh: bool
     ) -> None:
         """A call outside any module, during the setup, in a line's first step, or during a hand-written update."""
-        made = written_tensors(kind, args, kwargs) if kind & kinds.WRITES else list(tensors_in(result))
+        made = written_tensors(args, kwargs) if kind & kinds.WRITES else list(tensors_in(result))
         if self.hand_update and kind & (kinds.WRITES | kinds.SWAPS_DATA):
             self.hand_updates.after_write(recorder)
         computes_with_weights = torch.is_grad_enabled() and any(map(has_graph, made))
@@ -195,3 +190,16 @@ class Monitor:
 
 def _is_activation(target: object) -> bool:
     return isinstance(target, torch.Tensor) and torch.is_grad_enabled() and has_graph(target)
+
+
+class _Working(Guard):
+    def __init__(self, monitor: Monitor, recorder: Recorder, doing: str) -> None:
+        self._session, self._doing, self._monitor, self._recorder = monitor.session, doing, monitor, recorder
+
+    def __enter__(self) -> None:
+        self._was_paused, self._recorder.paused = self._recorder.paused, True
+        Guard.__enter__(self)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._recorder.paused = self._was_paused or not self._monitor.active
+        return Guard.__exit__(self, kind, error, traceback)

@@ -48,11 +48,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+is_tracing: Callable[[], object] = torch._C._get_tracing_state
+
+
 def is_transforming() -> bool:
     """Whether tensors are now stand-ins of `jit.trace`, `vmap` or an export, which must not be read."""
-    return bool(
-        torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
-    )
+    return bool(is_tracing() or torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling())
 
 
 def sequence_number(node: Any) -> int:
@@ -99,7 +100,11 @@ def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that `torch.compile` wrapped, if this is such a wrapper."""
-    return module._orig_mod if type(module).__name__ == "OptimizedModule" else None
+    return module._orig_mod if wraps_compiled(type(module)) else None
+
+
+def wraps_compiled(kind: type) -> bool:
+    return kind.__name__ == "OptimizedModule"
 
 
 def never_compile(function: Callable[..., Any], *, nor_callees: bool = False) -> None:

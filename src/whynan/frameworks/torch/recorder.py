@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
+from sys import _getframe
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from whynan.finding import NonFiniteError
 from whynan.frameworks.torch import kinds, private, randomness
+from whynan.frameworks.torch.kinds import IGNORED
+from whynan.frameworks.torch.private import any_autocast_enabled
 from whynan.frameworks.torch.sites import SHARDING, site_of
-from whynan.frameworks.torch.tape import Made, Tape
+from whynan.frameworks.torch.tape import ATOMS, Made, Tape
 from whynan.frameworks.torch.tensors import tensors_in
 
 if TYPE_CHECKING:
     from whynan.frameworks.torch.monitor import Monitor
 
-_BEFORE = kinds.WRITES | kinds.NORMALIZES | kinds.SWAPS_DATA
+_WHOLE = kinds.OPAQUE | kinds.RANDOM
+_WRITING = kinds.WRITES | kinds.NORMALIZES | kinds.SWAPS_DATA
+_BEFORE = _WRITING | kinds.RANDOM
+_UNUSUAL_RESULT = kinds.VIEW | kinds.ALLOCATES
 _AFTER = kinds.BACKWARD | kinds.READS_OUT | kinds.LOSS | kinds.TESTS | kinds.ENABLES_GRAD | kinds.RECEIVES
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _SIZE_CHECK_CALLS = 4096
@@ -41,6 +46,7 @@ class Recorder(TorchFunctionMode):
         self.in_setup = True  # no model has run yet, so there is no step to record
         self.failure: tuple[int, Any, Any, Any] | None = None  # the id of an exception, and the call that raised it
         self._next_size_check = _SIZE_CHECK_CALLS
+        self.step: Any = None  # the optimizer's step that this thread is in
         self._running: tuple[Any, ...] | None = None
 
     def attach(self) -> None:
@@ -63,66 +69,67 @@ class Recorder(TorchFunctionMode):
         self.monitor.origins.step_ended()
         self._next_size_check = _SIZE_CHECK_CALLS
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_dynamo_compiling() or self.paused:
-            return func(*args, **(kwargs or {}))
-        kind = _kinds.get(func)
-        if kind is None:
-            kind = kinds.classify(func)
-            if len(_kinds) < 10_000:
-                _kinds[func] = kind
-        if kind == kinds.IGNORED:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        return self.record(func, kind, args, kwargs)
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None, run: Callable[..., Any] | None = None
+    ) -> Any:
+        """Make the call, through `run` if that is given, and put it on the tape.
 
-    def record(self, func: Any, kind: int, args: Any, kwargs: Any, run: Callable[..., Any] | None = None) -> Any:
-        """Make the call, through `run` if that is given, and put it on the tape."""
-        site = site_of(sys._getframe(2))
-        monitor = self.monitor
+        This runs for every op of the program, so it is one function, and the usual case takes no branch.
+        """
+        if run is not None:
+            kind = _WHOLE
+        elif is_dynamo_compiling() or self.paused:
+            return func(*args, **(kwargs or {}))
+        else:
+            run, kind = func, _kinds.get(func) or _classify(func)
+            if kind & IGNORED:
+                return func(*args, **kwargs) if kwargs else func(*args)
+        site = site_of(_getframe(1))
         if site is SHARDING and not self._passes_activations(func, args):
-            return (run or func)(*args, **(kwargs or {}))
-        if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")):
+            return run(*args, **(kwargs or {}))
+        module, monitor, random_state = self.module, self.monitor, None
+        fresh = module is None and monitor.origins.is_fresh(site)
+        if kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None):
             kind |= kinds.WRITES
-        fresh = self.module is None and monitor.origins.is_fresh(site)
         if kind & _BEFORE:
-            monitor.before_write(self, kind, args, kwargs, fresh)
-        random_state = randomness.save(args, kwargs) if kind & kinds.RANDOM else None
+            if kind & _WRITING:
+                monitor.before_write(self, kind, args, kwargs, fresh)
+            if kind & kinds.RANDOM:
+                random_state = randomness.save(args, kwargs)
         try:
-            result = (run or func)(*args, **kwargs) if kwargs else (run or func)(*args)
+            result = run(*args, **kwargs) if kwargs else run(*args)
         except Exception as error:
             self.failure = (id(error), func, args, kwargs)
             raise
         try:
-            if self.module is None and (fresh or self.in_setup or monitor.hand_update):
+            if module is None and (fresh or self.in_setup or monitor.hand_update):
                 monitor.outside_modules(self, func, kind, args, kwargs, result, site, fresh)
                 if self.in_setup and not kind & _AFTER:
                     return result
-            elif result is None and not kind and len(args) == 1:
-                return result  # asking for a gradient that is not there
-            if kind & kinds.ALLOCATES and not result.numel():
-                return result  # unpickling points such a tensor at a storage, in a call that no mode sees
-
             tape = self.tape
-            made, packed = tape.made, []
-            for arg in args:
-                if isinstance(arg, Tensor):
+            made, packed, packed_kwargs = tape.made, list(args), None
+            for position, arg in enumerate(args):
+                if type(arg) is Tensor:
                     reference = made.get(id(arg))
-                    packed.append(reference if reference is not None and reference() is arg else arg)
-                else:
-                    packed.append(tape.pack(arg) if isinstance(arg, list | tuple | dict) else arg)
-            packed_kwargs = tape.pack(kwargs) if kwargs else None
-            if type(result) is Tensor and not (args and result is args[0]):
+                    if reference is not None and reference() is arg:
+                        packed[position] = reference
+                elif type(arg) not in ATOMS:
+                    packed[position] = tape.pack(arg)
+            if kwargs:
+                packed_kwargs = kwargs if ATOMS.issuperset(map(type, kwargs.values())) else tape.pack(kwargs)
+            if type(result) is Tensor and not (args and result is args[0]) and not kind & _UNUSUAL_RESULT:
                 outputs = made[id(result)] = Made(result)
+            elif (result is None and kind == kinds.ORDINARY and len(args) == 1) or _is_placeholder(kind, result):
+                return result
             else:
                 outputs = tape.register(result, args)
-            if kind & kinds.VIEW and outputs is not None:
-                for output in outputs if type(outputs) is list else (outputs,):
-                    tape.bases[id(output)] = packed[0]
-            autocast = _autocast_state() if private.any_autocast_enabled() else ()
-            grad_enabled = torch.is_grad_enabled()
+                if kind & kinds.VIEW and outputs is not None:
+                    for output in outputs if type(outputs) is list else (outputs,):
+                        tape.bases[id(output)] = packed[0]
+            autocast = _autocast_state() if any_autocast_enabled() else ()
             calls = tape.calls
             calls.append(
-                (func, kind, packed, packed_kwargs, outputs, site, self.module, grad_enabled, autocast, random_state)
+                (func, kind, packed, packed_kwargs, outputs, site, module, is_grad_enabled(), autocast, random_state)
             )
             if kind & _AFTER:
                 monitor.after_call(self, kind, args, kwargs, result, site)
@@ -149,10 +156,10 @@ class Recorder(TorchFunctionMode):
                 self.paused, self._running = not self.monitor.active, None
 
         self.in_setup = False
-        site, tape = site_of(sys._getframe(1)), self.tape
+        site, tape = site_of(_getframe(1)), self.tape
         was_on_stack = private.remove_mode(self)
         try:
-            return self.record(replayed, kinds.OPAQUE | kinds.RANDOM, args, kwargs, run_unrecorded)
+            return self.__torch_function__(replayed, (), args, kwargs, run_unrecorded)
         finally:
             if was_on_stack:
                 private.add_mode(self)
@@ -176,9 +183,29 @@ def _autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple([(d, torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d)])
 
 
-def written_tensors(kind: int, args: Any, kwargs: Any) -> list[Tensor]:
-    if kind & kinds.NORMALIZES:
-        return [t for t in (*args[1:], *(kwargs or {}).values()) if isinstance(t, Tensor) and not t.requires_grad]
+def _classify(func: Any) -> int:
+    kind = kinds.classify(func) or kinds.ORDINARY
+    if len(_kinds) < 10_000:
+        _kinds[func] = kind
+    return kind
+
+
+def _is_placeholder(kind: int, result: Any) -> bool:
+    """Unpickling makes an empty tensor and then points it at a storage, in a call that no mode sees."""
+    return bool(kind & kinds.ALLOCATES) and not result.numel()
+
+
+def updated_statistics(args: Any, kwargs: Any) -> list[Tensor]:
+    """The running mean and variance, if this call of batch or instance normalisation updates them."""
+    if len(args) > 5:  # the native function's order
+        statistics, updating = args[3:5], args[5]
+    else:
+        statistics = args[1:3] or (kwargs.get("running_mean"), kwargs.get("running_var"))
+        updating = kwargs.get("training", kwargs.get("use_input_stats"))
+    return [statistic for statistic in statistics if statistic is not None] if updating else []
+
+
+def written_tensors(args: Any, kwargs: Any) -> list[Tensor]:
     kwargs = kwargs or {}
     target = kwargs.get("out") if kwargs.get("out") is not None else args[0] if args else kwargs.get("tensor")
     return list(tensors_in(target))

@@ -16,6 +16,8 @@ from whynan.frameworks.torch.tensors import PLAIN, has_graph, has_storage, tenso
 from whynan.trace import SymptomKind
 
 Made = weakref.ref  # stands for a tensor that an earlier call on the tape returned
+# Arguments that the tape keeps as they are.
+ATOMS = frozenset({int, float, bool, str, type(None), slice, torch.dtype, torch.device, torch.Size, torch.nn.Parameter})
 _UNDO_BUDGET_BYTES = 8 * 2**20
 _UNDO_ALWAYS_BYTES = 2**16
 
@@ -73,9 +75,9 @@ class Tape:
         if kind is list or kind is tuple:
             if len(item) > 16 and type(item[0]) in (int, float):
                 return item
-            return kind([self.pack(part) for part in item])
+            return kind([part if type(part) in ATOMS else self.pack(part) for part in item])
         if kind is dict:
-            return {key: self.pack(part) for key, part in item.items()}
+            return {key: part if type(part) in ATOMS else self.pack(part) for key, part in item.items()}
         return item
 
     def register(self, result: Any, args: Any) -> Any:
@@ -85,7 +87,7 @@ class Tape:
                 return None
             made = self.made[id(result)] = Made(result)
             return made
-        if result is None or isinstance(result, int | float):
+        if result is None or type(result) in ATOMS:
             return None
         return [self.register(tensor, args) for tensor in tensors_in(result)]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,11 @@ if TYPE_CHECKING:
     from whynan.trace import Array
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SEQUENCES, _NUMBERS = (tuple, list), (int, float, bool, type(None))
+_CONTAINERS = (*_SEQUENCES, dict, Mapping)
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
-_WIDE = (torch.float32, torch.float64, torch.bfloat16)  # their sums overflow only near the end of float32's range
+_WIDE = frozenset({torch.float32, torch.float64, torch.bfloat16})  # their norms seldom overflow
+_PLAIN, _dtype = frozenset(PLAIN), operator.attrgetter("dtype")
 
 
 def is_float(tensor: torch.Tensor) -> bool:
@@ -71,7 +75,7 @@ def norms(tensors: Sequence[torch.Tensor], extra: Callable[[torch.Tensor], torch
     """
     if not tensors:
         return []
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         stacked = _stacked_norms(tensors)
         found = (torch.cat([stacked, extra(stacked)]) if extra else stacked).tolist()
         if not math.isfinite(sum(found)):
@@ -81,7 +85,7 @@ def norms(tensors: Sequence[torch.Tensor], extra: Callable[[torch.Tensor], torch
 
 
 def _stacked_norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    if all(tensor.dtype in _WIDE and type(tensor) in PLAIN for tensor in tensors):
+    if _WIDE.issuperset(map(_dtype, tensors)) and _PLAIN.issuperset(map(type, tensors)):
         try:
             return torch.stack(private.foreach_norm(tensors))
         except RuntimeError:  # sparse, or on several devices
@@ -119,9 +123,11 @@ def window(
 def tensors_in(item: Any) -> Iterator[torch.Tensor]:
     if isinstance(item, torch.Tensor):
         yield item
-    elif isinstance(item, list | tuple | Mapping):
-        for part in item.values() if isinstance(item, Mapping) else item:
-            if not isinstance(part, int | float):
+    elif isinstance(item, _CONTAINERS):
+        for part in item if isinstance(item, _SEQUENCES) else item.values():
+            if isinstance(part, torch.Tensor):
+                yield part
+            elif type(part) not in _NUMBERS:
                 yield from tensors_in(part)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 import sys
@@ -29,6 +28,9 @@ if TYPE_CHECKING:
     from whynan.frameworks.torch.recorder import Recorder
 
 SYMPTOMS = (NOT_FINITE, "a running statistic is not finite", "a gradient is not finite")
+_WEIGHTS_EVERY = 16
+_BOUNDED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)  # modest gradients give them modest updates
+_MODEST = 1e8
 _CHEAP_COPY_ELEMENTS = 2**20
 
 
@@ -46,6 +48,8 @@ class Check:
     gradient_norms: list[float] = field(default_factory=list)
     symptom: str | None = None  # the gravest on any rank
     own_symptom: str | None = None
+    is_first: bool = False
+    read_weights: bool = False
 
     @property
     def only_gradients(self) -> bool:
@@ -68,8 +72,9 @@ class Updates:
         self._session = monitor.session
         self.created_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self._weight_norms: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
-        self._steps: weakref.WeakKeyDictionary[Recorder, _Step] = weakref.WeakKeyDictionary()
+        self._last_gradient_norm = self._usual_gradient_norm = 0.0
         self._ranks: weakref.WeakKeyDictionary[Any, Ranks | None] = weakref.WeakKeyDictionary()
+        self._copies: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self.under_scaler = False
         self.seen_optimizer = False
 
@@ -83,13 +88,13 @@ class Updates:
             if recorder.paused and not recorder.redoing_update:
                 raise ReachedUpdate
             return None
-        running = self._steps.get(recorder)
+        running = recorder.step
         if running and not recorder.attached and _is_nested(sys._getframe(1)):
             running.depth += 1
             return None
         self._monitor.announce()
         self.seen_optimizer, self._monitor.hand_update = True, False
-        step = self._steps[recorder] = _Step(optimizer, recorder.detach())
+        step = recorder.step = _Step(optimizer, recorder.detach())
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 and callable(args[1]) else None)
         if closure is None:
             self._check_step(recorder, step)
@@ -124,7 +129,9 @@ class Updates:
                     recovery.hold_schedulers(optimizer)
                 if not step.dropped:
                     recovery.before_update(optimizer)
-                    if step.before is None and _is_worth_a_copy(optimizer, check.weights):
+                    if optimizer not in self._copies:
+                        self._copies[optimizer] = _is_worth_a_copy(optimizer, check.weights)
+                    if step.before is None and self._copies[optimizer]:
                         step.before = Snapshot(optimizer)
         except BaseException:
             self._end(recorder, step, cut=True)
@@ -141,13 +148,13 @@ class Updates:
         losses = [value for _, value in tape.losses]
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
         gradients = gradients or [value for _, value in tape.gradients]
-        # On an accelerator the new weights are read a step late, so that there is only this one wait.
-        unread = weights if owner not in self._weight_norms or (weights and not weights[0].is_cpu) else []
+        check.is_first = owner not in self._weight_norms
+        unread = weights if check.is_first or self._weights_are_due() else []
         tensors = [*losses, *gradients, *tape.statistics]
         watched, vote = len(tensors), check.ranks and check.ranks.any_not_finite
         found = norms([*tensors, *unread] or weights[:1], vote and (lambda stacked: vote(stacked[:watched])))
         if unread:
-            self._weight_norms[owner] = found[watched : watched + len(unread)]
+            self._weight_norms[owner], check.read_weights = found[watched : watched + len(unread)], True
         check.gradient_norms = found[len(losses) : len(losses) + len(gradients)]
         if len(losses) == 1 and losses[0].is_cpu:
             check.loss = losses[0].real.item()  # with its sign
@@ -160,10 +167,21 @@ class Updates:
         if check.ranks and found[-1]:
             symptoms = set(check.ranks.gather(check.symptom).values())
             check.symptom = next((symptom for symptom in SYMPTOMS if symptom in symptoms), None)
+        if check.symptom and not unread and not (check.only_gradients and self.under_scaler):
+            self._weight_norms[owner], check.read_weights = norms(weights), True
         return check
 
+    def _weights_are_due(self) -> bool:
+        """The history needs the weights' norms only now and then, until the gradients begin to grow."""
+        step = self._session.steps
+        return (
+            step % _WEIGHTS_EVERY < 2
+            or step < _WEIGHTS_EVERY
+            or self._last_gradient_norm > 3 * self._usual_gradient_norm
+        )
+
     def stats(self, check: Check, optimizer: Optimizer | None) -> StepStats:
-        layers = [norm for own in self._weight_norms.values() for norm in own]
+        layers = [norm for own in self._weight_norms.values() for norm in own] if check.read_weights else ()
         rate = optimizer.param_groups[0].get("lr") if optimizer else None
         return StepStats(
             self._session.steps,
@@ -199,7 +217,7 @@ class Updates:
         if self._session.busy or private.in_backward():
             return
         recorder = self._monitor.recorder()
-        step = self._steps.get(recorder)
+        step = recorder.step
         if step is None:
             return
         if step.depth:
@@ -215,7 +233,7 @@ class Updates:
             self._end(recorder, step, cut=not scaler_skipped)
 
     def _end(self, recorder: Recorder, step: _Step, cut: bool) -> None:
-        self._steps.pop(recorder, None)
+        recorder.step = None
         if cut:
             recorder.cut(keep=not step.dropped)
         if step.was_attached and self._monitor.active:
@@ -235,7 +253,13 @@ class Updates:
     ) -> list[torch.Tensor]:
         """Count the update, unless it made finite weights non-finite. Returns those."""
         stats, weights = self.stats(check, optimizer), check.weights
-        if weights and (read_now or weights[0].is_cpu):
+        size = stats.gradient_norm or 0.0
+        if math.isfinite(size):
+            self._last_gradient_norm = size
+            self._usual_gradient_norm += (
+                0.05 * (size - self._usual_gradient_norm) if self._usual_gradient_norm else size
+            )
+        if weights and (read_now or check.is_first or not _is_sure_to_stay_finite(optimizer, stats, weights)):
             before, after = self._weight_norms.get(owner, ()), norms(weights)
             if not math.isfinite(sum(after)) and not check.symptom:
                 changes = zip(weights, before, after, strict=False)
@@ -246,6 +270,12 @@ class Updates:
         self._monitor.losses.update_made()
         self._monitor.recovery.update_made()
         return []
+
+
+def _is_sure_to_stay_finite(optimizer: Optimizer | None, stats: StepStats, weights: list[torch.Tensor]) -> bool:
+    """Whether the new weights need no check, which on an accelerator would be a second wait."""
+    sizes = (stats.gradient_norm or 0.0, stats.weight_norm or 0.0, stats.learning_rate or 0.0)
+    return type(optimizer) in _BOUNDED and sum(sizes) < _MODEST and weights[0].dtype != torch.float16
 
 
 def _is_nested(frame: Any) -> bool:
@@ -265,7 +295,6 @@ def _is_worth_a_copy(optimizer: Optimizer, weights: list[torch.Tensor]) -> bool:
     return any(isinstance(eps := group.get("eps"), int | float) and eps < smallest for group in optimizer.param_groups)
 
 
-@functools.lru_cache(maxsize=64)
 def _is_home_made(kind: type) -> bool:
     return is_user_file(getattr(getattr(inspect.unwrap(kind.step), "__code__", None), "co_filename", "<builtin>"))  # type: ignore[attr-defined]
 
