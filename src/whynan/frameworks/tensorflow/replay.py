@@ -161,7 +161,8 @@ def _lower(
     used = ancestors(slot for _, slot, _ in candidates)
     used |= ancestors(slot for node in used if node.forward for slot in node.forward.outputs)
     nodes = [node for node in unroller.machine.nodes if node in used]
-    phases = _phases(nodes, candidates + [mark for mark in unroller.marked if isinstance(mark[1], Slot)])
+    marks = candidates + [mark for mark in unroller.marked if isinstance(mark[1], Slot)]
+    phases = _phases(nodes, marks, asks_of_weights=not recording.also)
     values: dict[Slot, Value] = {}
 
     def value(slot: Slot) -> Value:
@@ -209,8 +210,8 @@ def _is_numeric(slot: Slot) -> bool:
     return dtype.is_floating or dtype.is_integer or dtype.is_bool or dtype.is_complex
 
 
-def _phases(nodes: list[Node], candidates: list[Candidate]) -> dict[Node, Phase]:
-    """Whatever a loss, an output or a gradient is computed from is forward, and the rest is the update."""
+def _phases(nodes: list[Node], candidates: list[Candidate], asks_of_weights: bool) -> dict[Node, Phase]:
+    """Whatever a loss, an output or a gradient is computed from is forward, as are moving averages. The rest updates."""
     forward = ancestors(slot for kind, slot, _ in candidates if kind != "weight")
     forward |= ancestors(slot for node in nodes if node.site.backward for slot in node.inputs)
     phases: dict[Node, Phase] = {}
@@ -222,7 +223,8 @@ def _phases(nodes: list[Node], candidates: list[Candidate]) -> dict[Node, Phase]
         elif node.site.preparing and all(_is_input(slot, phases) for slot in node.inputs):
             phases[node] = "input"
         else:
-            phases[node] = "forward" if node in forward else "update"
+            follows = any(phases.get(slot.node) in ("backward", "update") for slot in node.inputs if slot.node)
+            phases[node] = "update" if node not in forward and (follows or asks_of_weights) else "forward"
     return phases
 
 

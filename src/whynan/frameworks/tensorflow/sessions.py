@@ -93,7 +93,7 @@ class _Watched:
             marked: dict[str, SymptomKind] = {output: "output"} if output else symptoms
             run = SessionRun(plan.ops[0].graph, plan.ops, fed, plan.variables, gradients.here(), kept, marked)
             applies = self._unapplied and plan.written and not plan.checks.differentiates
-            return Recording([self._unapplied, run] if self._unapplied and applies else [run], before)
+            return Recording([self._unapplied, run] if self._unapplied and applies else [run], before or {})
 
         try:
             fed = feeds
