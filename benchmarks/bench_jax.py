@@ -17,6 +17,8 @@ from jax.experimental import checkify
 
 import whynan
 
+_ROUNDS, _WARMUP = 9, 4
+
 
 class Mlp(nn.Module):
     width: int
@@ -85,13 +87,12 @@ def compare(name: str, model: nn.Module, shape: tuple[int, ...], steps: int, don
     }
     timings = harness.compare(name, variants, steps=steps, rounds=_ROUNDS, warmup=_WARMUP)
     with contextlib.redirect_stderr(io.StringIO()), whynan.watch("continue") as watched:
-        jitted(start, x.at[0].set(np.nan), labels)
-    if [finding.cause for finding in watched.findings] != ["bad-input"]:
+        state = start
+        for batch in (x, x, x, x.at[0].set(np.nan)):
+            state, _ = jitted(state, batch, labels)
+    if [(finding.cause, finding.step) for finding in watched.findings] != [("bad-input", 3)]:
         raise AssertionError(f"whynan missed the fault that was planted in {name}")
     return timings
-
-
-_ROUNDS, _WARMUP = 9, 3
 
 
 def run() -> Iterator[harness.Timing]:

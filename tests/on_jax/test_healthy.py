@@ -175,3 +175,14 @@ def test_a_loss_scale_that_the_program_lowers_by_itself():
             _, g = gradient(w, jnp.float32(scale), x)
             w, scale = (w - 0.01 * g / scale, scale) if jnp.isfinite(g).all() else (w, scale / 16)
     assert (run.findings, scale < 2**16, w[0] < 1) == ([], True, True)
+
+
+def test_r_squared_of_a_constant_target_beside_a_sound_loss():
+    @jax.jit
+    def evaluate(p, x, y):
+        error = jnp.mean(((x @ p["w"]).sum(1) - y) ** 2)
+        return error, 1 - error / y.var()
+
+    with whynan.watch() as run:
+        _, r_squared = evaluate(STYLES["jit"](squared_error, batches()), batches()[0], np.ones(8))
+    assert (run.findings, r_squared) == ([], -np.inf)

@@ -70,3 +70,13 @@ def test_a_backward_equation_has_its_forward_line_and_a_transposed_name_stack():
     eqns = jax.make_jaxpr(jax.grad(lambda x: jnp.log(x)))(1.0).eqns
     assert [private.derivatives(eqn.source_info) for eqn in eqns] == [("jvp",), ("transpose", "jvp")]
     assert all("<lambda>" in [code.co_name for code, _ in private.frames(eqn.source_info)] for eqn in eqns)
+
+
+def test_an_earlier_use_of_debug_nans_does_not_hide_the_hook():
+    adapter, calls, one = Adapter(), [], jnp.ones(())
+    with jax.debug_nans(False):
+        function = jax.jit(lambda x: x + 1)
+    tap(adapter, calls)
+    function(one), function(one)
+    adapter.remove()
+    assert len(calls) == 2

@@ -11,10 +11,12 @@ from whynan.frameworks.jax.unroll import Unrolling
 from whynan.trace import Symptom, Value
 from whynan.vocabulary import ELEMENTWISE
 
-_HARMLESS, _IF_A_LOSS, _ALWAYS = range(3)
+_HARMLESS, _IF_ALONE, _IF_SCALAR, _ALWAYS = range(4)  # when a non-finite result counts
 
 
-def evaluation_symptoms(graph: Unrolling, weights: Iterable[Value], results: Iterable[Value]) -> list[Symptom]:
+def evaluation_symptoms(
+    graph: Unrolling, weights: Iterable[Value], results: list[Value], suspects: Iterable[Value]
+) -> list[Symptom]:
     """A metric that is NaN for an absent class comes from counts, so no path of floats leads to it from the weights."""
     modelled = set(graph.downstream(weights, _keeps_floats))
     counts: dict[Value, int] = {}
@@ -26,9 +28,13 @@ def evaluation_symptoms(graph: Unrolling, weights: Iterable[Value], results: Ite
                 if counts[value] and node.name in ("matmul", "conv") and modelled.issuperset(node.operands):
                     counts[value] = _ALWAYS  # it was a feature after all
     symptoms = []
-    for value in results:
+    # Beside a sound loss, a ratio with a divisor of 0 is a metric.
+    has_sound_loss = any(not value.shape and value in modelled and value not in graph.spoiled for value in results)
+    for value in suspects:
         if math.prod(value.shape) == 1:
-            symptoms += [Symptom("loss", value)] * (counts.get(value, _HARMLESS) != _HARMLESS)
+            symptoms += [Symptom("loss", value)] * (
+                counts.get(value, _HARMLESS) > (_IF_ALONE if has_sound_loss else _HARMLESS)
+            )
         elif counts.get(value) == _ALWAYS and value in graph.with_nan and not _is_dropped(graph, value):
             symptoms.append(Symptom("output", value))
     return symptoms
@@ -41,9 +47,10 @@ def _keeps_floats(node: Node) -> bool:
 def _when_it_counts(node: Node, modelled: set[Value], spoiled: set[Value]) -> int:
     if any(isinstance(operand, float) and math.isnan(operand) for operand in node.inputs):
         return _HARMLESS  # marked as missing on purpose
-    by_a_count = node.name == "div" and node.inputs[1] not in modelled
+    if node.name == "div" and node.inputs[1] not in modelled:
+        return _IF_SCALAR if any("loss" in code.co_name for code, _ in node.place.frames) else _IF_ALONE
     missing_label = node.name in ELEMENTWISE and any(operand in spoiled for operand in node.operands)
-    return _IF_A_LOSS if by_a_count or missing_label else _ALWAYS
+    return _IF_SCALAR if missing_label else _ALWAYS
 
 
 def _is_dropped(graph: Unrolling, value: Value) -> bool:

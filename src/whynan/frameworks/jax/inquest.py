@@ -70,7 +70,8 @@ class Inquest:
         _give_roles(graph.sources, outcome.plan.roles)
         trained = _pick(results, outcome.plan.weights) or _weights_of(graph)
         label_outside_training(graph, trained, preparing=False)
-        return self._trace(graph, outcome.tape, evaluation_symptoms(graph, trained, _pick(results, suspects)))
+        symptoms = evaluation_symptoms(graph, trained, [*filter(None, results)], _pick(results, suspects))
+        return self._trace(graph, outcome.tape, symptoms)
 
     def of_results(
         self, tape: Tape, refs: Sequence[Ref], kind: SymptomKind, weights: frozenset[int], preparing: bool = False

@@ -18,7 +18,7 @@ from types import CodeType
 from typing import Any, Protocol
 
 import jax
-from jax._src import api, core, mesh, pjit, source_info_util, stages, tree_util
+from jax._src import api, config, core, mesh, pjit, source_info_util, stages, tree_util
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax, jax_jit, xla_client
@@ -141,9 +141,10 @@ def tap(adapter: Adapter, listener: Listener) -> None:
     adapter.patch(stages.Lowered, "compile", compile_ahead)
     adapter.patch(stages.Compiled, "__call__", run_ahead)
     # JAX has one hook, and sets it whenever jax_debug_nans changes. It now gets ours whatever it asks for.
-    adapter.on_remove(lambda: api._update_debug_special_global(None))
+    adapter.on_remove(_give_hook_back)
     adapter.patch(api, "_post_hook_state", _FixedHook())
     hook.set_global(later_run)
+    hook.set_local(config.config_ext.unset)  # `jnp.var` and others leave a None behind, which would hide ours
     _forget_fast_paths()
 
 
@@ -185,6 +186,12 @@ class _FixedHook:
         pass
 
     set_local = set_global
+
+
+def _give_hook_back() -> None:
+    if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+        api._post_hook_state.set_local(api._nan_check_posthook)
+    api._update_debug_special_global(None)
 
 
 def _forget_fast_paths() -> None:
