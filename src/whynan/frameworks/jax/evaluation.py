@@ -48,7 +48,7 @@ def _when_it_counts(node: Node, modelled: set[Value], spoiled: set[Value]) -> in
     if any(isinstance(operand, float) and math.isnan(operand) for operand in node.inputs):
         return _HARMLESS  # marked as missing on purpose
     if node.name == "div" and node.inputs[1] not in modelled:
-        return _IF_SCALAR if any("loss" in code.co_name for code, _ in node.place.frames) else _IF_ALONE
+        return _IF_SCALAR if node.place.is_in_loss else _IF_ALONE
     missing_label = node.name in ELEMENTWISE and any(operand in spoiled for operand in node.operands)
     return _IF_SCALAR if missing_label else _ALWAYS
 

@@ -100,6 +100,12 @@ class Place:
         return None
 
     @property
+    def is_in_loss(self) -> bool:
+        """By the name of the user's function, or under a library's loss."""
+        named = self.location is not None and "loss" in (self.location.function or "").split("_")[-2:]
+        return named or any(_folder("losses") in _file(frame) for frame in self.frames)
+
+    @property
     def framework(self) -> str:
         return "keras" if any(_KERAS in _file(frame) for frame in self.frames) else "jax"
 
