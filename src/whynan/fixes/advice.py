@@ -30,27 +30,32 @@ class _Case:
         return example(self.finding.framework, name, operand, **settings)
 
 
-def advise(diagnosis: Diagnosis) -> list[Fix]:
+class _Deeper(str):
+    """Advice that goes to the root, and so still holds once the line has been patched."""
+
+
+def advise(diagnosis: Diagnosis, patched: bool = False) -> list[Fix]:
     rule = _RULES.get(diagnosis.finding.cause)
-    return [Fix(title) for title in rule(_Case(diagnosis))] if rule else []
+    titles = rule(_Case(diagnosis)) if rule else ()
+    return [Fix(str(title)) for title in titles if not patched or isinstance(title, _Deeper)]
 
 
 def _log_of_zero(case: _Case) -> Iterator[str]:
     if case.op == "ctc_loss":
-        also = ", or pass `zero_infinity=True`" if case.finding.framework == "torch" else ""
-        yield f"Drop the samples whose target is too long for their input{also}"
+        yield _Deeper("Drop the samples whose target is too long for their input")
     elif case.op == "logdet":
         yield "Add a small multiple of the identity to the matrix before its determinant is taken"
     elif case.op in ("logit", "atanh"):
         yield from _inside_unit_range(case)
     else:
         if "softmax" in case.upstream or {"div", "exp"} <= case.upstream:
-            yield f"Take the log-probabilities straight from the logits: {case.code('log_softmax', 'logits', axis=-1)}"
+            exact = case.code("log_softmax", "logits", axis=-1)
+            yield _Deeper(f"Take the log-probabilities straight from the logits: {exact}")
         elif "sigmoid" in case.upstream:
             log_p = case.code("log_sigmoid", "logits")
-            yield f"Work from the logits: log(p) is {log_p}, and log(1 - p) is the same of `-logits`"
+            yield _Deeper(f"Work from the logits: log(p) is {log_p}, and log(1 - p) is the same of `-logits`")
         elif "prod" in case.upstream:
-            yield "Sum the logarithms instead of taking the logarithm of the product"
+            yield _Deeper("Sum the logarithms instead of taking the logarithm of the product")
         yield f"Keep the argument above 0: {case.code('at_least', low=case.floor)}"
 
 
@@ -69,7 +74,7 @@ def _out_of_domain(case: _Case) -> Iterator[str]:
         low = {"acosh": 1 + sizes.margin(case.dtype), "log1p": sizes.margin(case.dtype) - 1}.get(case.op, case.floor)
         yield f"If rounding or noise put it there, bound the argument: {case.code('at_least', low=low)}"
         if case.upstream & {"matmul", "conv"}:
-            yield f"A layer's output can have any sign. Make it positive where it is made: {case.code('softplus')}"
+            yield _Deeper(f"A layer's output can have any sign. Make it positive: {case.code('softplus')}")
 
 
 def _divide_by_zero(case: _Case) -> Iterator[str]:
@@ -83,10 +88,10 @@ def _divide_by_zero(case: _Case) -> Iterator[str]:
 
 def _empty_reduction(case: _Case) -> Iterator[str]:
     if "variance" in case.finding.title:
-        yield "Make sure that there are two values or more, for example by dropping a last batch of one"
+        yield _Deeper("Make sure of two values or more, for example by dropping a last batch of one")
     elif case.op == "nll_loss":
         yield "Sum the loss, and divide by the number of labels that count, or by 1 if there are none"
-        yield "Find out why no label is left: truncation often cuts them all off"
+        yield _Deeper("Find out why no label is left: truncation often cuts them all off")
     else:
         yield f"Let an empty selection count as 0: {case.code('safe_mean')}"
 
@@ -141,7 +146,7 @@ def _optimizer_epsilon(case: _Case) -> Iterator[str]:
     keyword = form(case.finding.framework or "", "epsilon") or "eps"
     yield f"Set the optimizer's `{keyword}` to {literal(sizes.optimizer_epsilon(case.dtype))}"
     if case.dtype == "float16":
-        yield "Better still, keep the weights in float32 and use mixed precision for the forward pass"
+        yield _Deeper("Better still, keep the weights in float32 and use mixed precision for the forward pass")
 
 
 def _bad_input(case: _Case) -> Iterator[str]:
@@ -151,7 +156,7 @@ def _bad_input(case: _Case) -> Iterator[str]:
     if array is not None and array.ndim == 2 and array.shape[1] > 1:
         columns = np.flatnonzero(~np.isfinite(array).all(axis=0)).tolist()
         where = f"{_listed('column', columns)} in {where}" if 0 < len(columns) < array.shape[1] else where
-    yield f"Clean {where}: drop or impute the values when the data is loaded, and check the rest for more"
+    yield _Deeper(f"Clean {where}: drop or impute the values when the data is loaded, and look for more")
 
 
 def _listed(noun: str, numbers: list[int]) -> str:
@@ -160,7 +165,7 @@ def _listed(noun: str, numbers: list[int]) -> str:
 
 
 def _bad_weights(case: _Case) -> Iterator[str]:
-    yield "Check the values where they are loaded or set. If they come from a checkpoint, go back to an earlier one"
+    yield _Deeper("Check the values where they are set. If they come from a checkpoint, go back to an earlier one")
 
 
 def _uninitialized(case: _Case) -> Iterator[str]:
@@ -211,7 +216,7 @@ def _scale_inputs(case: _Case) -> Iterator[str]:
     if largest is not None and np.abs(largest).max() > _UNUSUAL_INPUT:
         with np.errstate(all="ignore"):
             facts = f"a mean of {_rounded(largest.mean(), 3):g} and a deviation of {_rounded(largest.std(), 3):g}"
-        yield f"Standardise the inputs and targets: one of them has {facts} in this step"
+        yield _Deeper(f"Standardise the inputs and targets: one of them has {facts} in this step")
 
 
 _RULES: dict[str, Callable[[_Case], Iterator[str]]] = {

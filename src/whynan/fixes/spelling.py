@@ -51,6 +51,9 @@ _FORMS: dict[str, dict[str, str]] = {
         "sigmoid": "torch.sigmoid(_0)",
         "softplus": "torch.nn.functional.softplus(_0)",
         "logsumexp": "torch.logsumexp(_0{options})",
+        "logsumexp_of_all": "torch.logsumexp(_0.flatten(), dim=0)",
+        "std_of_one": "_0.std({bare_options}) if len(_0) > 1 else _0.sum({bare_options}) * 0",
+        "var_of_one": "_0.var({bare_options}) if len(_0) > 1 else _0.sum({bare_options}) * 0",
         "xlogy": "torch.xlogy(_0, _1)",
         "unmask_full_rows": "_0 & ~_0.all(dim=-1, keepdim=True)",
         "clip_gradients": "torch.nn.utils.clip_grad_norm_(model.parameters(), {norm})",
@@ -90,7 +93,6 @@ _FORMS: dict[str, dict[str, str]] = {
             "tensorflow.cast(tensorflow.shape(_0)[{axis}], _0.dtype))"
         ),
         "spread_diagonal": "_0 + tensorflow.linalg.diag(tensorflow.linspace(0.0, {eps}, _0.shape[-1]))",
-        "divide_no_nan": "tensorflow.math.divide_no_nan(_0, _1)",
         "float32": "tensorflow.cast(_0, tensorflow.float32)",
         "log_softmax": "tensorflow.nn.log_softmax(_0, axis={axis})",
         "softmax": "tensorflow.nn.softmax(_0, axis={axis})",
@@ -105,7 +107,6 @@ _FORMS: dict[str, dict[str, str]] = {
     "keras": _on(
         "keras.ops",
         safe_mean="keras.ops.sum(_0) / keras.ops.cast(keras.ops.maximum(keras.ops.size(_0), 1), _0.dtype)",
-        divide_no_nan="keras.ops.divide_no_nan(_0, _1)",
         float32='keras.ops.cast(_0, "float32")',
         log_softmax="keras.ops.log_softmax(_0, axis={axis})",
         softmax="keras.ops.softmax(_0, axis={axis})",
@@ -135,11 +136,12 @@ _FORMS: dict[str, dict[str, str]] = {
         log_sigmoid="-numpy.logaddexp(0, -_0)",
         softplus="numpy.logaddexp(0, _0)",
         logsumexp="numpy.logaddexp.reduce(_0{options})",
+        logsumexp_of_all="numpy.logaddexp.reduce(_0, axis=None)",
         clip_gradients="gradient *= min(1, {norm} / numpy.linalg.norm(gradient))",
         epsilon="eps",
     ),
 }
-_EVERYWHERE = {"plus": "_0 + {eps}", "number": "{number}"}
+_EVERYWHERE = {"plus": "_0 + {eps}"}
 
 USUAL_ALIASES = {"torch.nn.functional": "F", "tensorflow": "tf", "jax.numpy": "jnp", "numpy": "np"}
 

@@ -113,6 +113,7 @@ class Scaling:
         self._monitor.losses.backward_was_unscaled = False
         if scaler.get_scale() != 1:
             finding = unscaled_backward(self._facts(recorder, optimizer), scaler.get_scale())
+            self._add_patch(finding, recorder, scaler, optimizer)
             session.trip(finding, action="stop" if session.options.on_nan == "stop" else "continue")
 
     def _explain(self, recorder: Recorder, scaler: Any, optimizer: Any, error: AssertionError) -> None:
@@ -124,6 +125,17 @@ class Scaling:
             self.error = error, unscaled_backward(facts, scaler.get_scale())
         elif never_scaled or "No inf checks" in str(error):
             self.error = error, no_gradients(facts)
+        if self.error and self.error[0] is error:
+            self._add_patch(self.error[1], recorder, scaler, optimizer)
+
+    def _add_patch(self, finding: Finding, recorder: Recorder, scaler: Any, optimizer: Any) -> None:
+        from whynan.fixes.scaling import propose
+        from whynan.frameworks.torch.trial import TorchTrial
+
+        with self._monitor.session.guard("trying a patch"):
+            weights = parameters_of(optimizer)
+            replay = self._monitor.failure(recorder, weights=weights, marks=recorder.tape.loss_marks()).replay
+            finding.fixes = propose(finding, TorchTrial(replay, weights=weights), here(), scaler.get_scale())
 
     def _facts(self, recorder: Recorder, optimizer: Any) -> ScalerFacts:
         from whynan.analysis.scaling import ScalerFacts

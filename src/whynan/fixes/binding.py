@@ -1,0 +1,102 @@
+"""Which of a step's ops each expression ran as, and which values its operands were."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from dataclasses import dataclass
+
+from whynan.analysis.graph import ancestors
+from whynan.fixes.script import Script, Syntax
+from whynan.fixes.syntax import is_literal, operands
+from whynan.trace import Op, Value
+
+_REACH = 256
+_LINKS = (ast.keyword, ast.Attribute)  # what stands between a call and its operand
+_PACKED = (ast.Starred, ast.List, ast.Tuple, ast.Dict)
+
+
+@dataclass(eq=False)
+class Run:
+    """One evaluation of an expression. A library call runs as many ops."""
+
+    ops: list[Op]
+
+    @property
+    def inputs(self) -> list[Value]:
+        own = set(self.ops)
+        return list(dict.fromkeys(value for op in self.ops for value in op.operands if value.producer not in own))
+
+    @property
+    def result(self) -> Value | None:
+        """None for an op that writes in place."""
+        return next(iter(self.ops[-1].outputs), None)
+
+
+class Binding:
+    def __init__(self, script: Script, calls: list[Op]) -> None:
+        self._script = script
+        places = {op.location for op in calls if op.location and op.location.file == script.name}
+        nodes = {place: script.node_at(place) for place in places}
+        self._node_of = {op: node for op in calls if op.location and (node := nodes.get(op.location))}
+        self._run_of: dict[Op, Run] = {}
+        for op, node in self._node_of.items():
+            makers = [value.producer for value in op.operands if value.producer and value.producer in self._run_of]
+            parts = [maker for maker in makers if self._node_of[maker] is node and _iteration(maker) == _iteration(op)]
+            run, *others = dict.fromkeys([self._run_of[part] for part in parts] or [Run([])])
+            joining = [*(earlier for other in others for earlier in other.ops), op]
+            run.ops += joining
+            self._run_of.update(dict.fromkeys(joining, run))
+        self._runs: dict[ast.AST, list[Run]] = {}
+        for run in dict.fromkeys(self._run_of.values()):
+            self._runs.setdefault(self._node_of[run.ops[0]], []).append(run)
+
+    def runs(self, node: Syntax) -> list[Run]:
+        return self._runs.get(node, [])
+
+    def value_behind(self, run: Run, expression: ast.expr) -> Value | None:
+        """The value of an expression that is `run`'s own, or that `run` was computed from."""
+        outer = next(node for node in list(self._script.around(expression))[1:] if not isinstance(node, _LINKS))
+        reader = self._run_behind(run, outer)
+        value = self.value(reader, expression) if reader else None
+        maker = None if value else self._run_behind(run, self._script.definition(expression))
+        return maker.result if maker else value
+
+    def _run_behind(self, run: Run, node: ast.AST) -> Run | None:
+        makers = (value.producer for value in itertools.islice(ancestors(run.inputs), _REACH))
+        return next((self._run_of[op] for op in (run.ops[0], *makers) if op and self._node_of.get(op) is node), None)
+
+    def value(self, run: Run, operand: ast.expr) -> Value | None:
+        """What an operand of the expression was. None unless that is certain, and it was a tensor."""
+        node = self._node_of[run.ops[0]]
+        written = operands(self._script, node)
+        made = {child: value for child in written if (value := self._made_by(child, run))}
+        if operand in made:
+            return made[operand]
+        positional = [child for child in written if not isinstance(self._script.parent(child), ast.keyword)]
+        if len(run.ops) == 1 and operand in positional and (direct := self._in_position(run.ops[0], positional)):
+            found = direct[positional.index(operand)]
+            return found if isinstance(found, Value) else None
+        values = [value for value in run.inputs if value not in made.values()]
+        passed = [value for value in values if not value.source or value.source.role == "data"]
+        for children, pool in itertools.product((positional, written), (values, passed)):
+            unknown = [child for child in children if child not in made and not is_literal(child)]
+            texts = list(dict.fromkeys(map(ast.dump, unknown)))
+            if operand in unknown and len(texts) == len(pool) and not any(isinstance(c, _PACKED) for c in unknown):
+                return pool[texts.index(ast.dump(operand))]
+        return None
+
+    def _made_by(self, operand: ast.expr, run: Run) -> Value | None:
+        makers = (operand, self._script.definition(operand))
+        return next((v for v in run.inputs if v.producer and self._node_of.get(v.producer) in makers), None)
+
+    @staticmethod
+    def _in_position(op: Op, written: list[ast.expr]) -> list[Value | float]:
+        """The op's inputs, if they line up with what was written. `2 * x` may have run as `x * 2`."""
+        may_be_swapped = op.name in ("add", "mul") and len(op.operands) == 1
+        packed = any(isinstance(child, _PACKED) for child in written)
+        return [] if may_be_swapped or packed or len(op.inputs) != len(written) else op.inputs
+
+
+def _iteration(op: Op) -> object:
+    return op.attrs.get("iteration")

@@ -1,0 +1,143 @@
+"""Changes for a non-finite value that came from outside the step: where it enters, or where it was stored."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from whynan.analysis.graph import Readers, ancestors
+from whynan.analysis.numbers import is_float, ordinary
+from whynan.fixes import syntax
+from whynan.fixes.guards import offer
+from whynan.fixes.scene import Scene, Site
+from whynan.fixes.script import Edit
+from whynan.fixes.spelling import form
+from whynan.fixes.steps import Candidate, Elsewhere, Rewrite, Step
+from whynan.trace import Op, Tensor, Trace, Value
+from whynan.vocabulary import MOVES, names
+
+if TYPE_CHECKING:
+    from whynan.trace import Array
+
+_PASSES_ON = MOVES | {"index", "cast"}
+_TAKES_ALL_DATA = names("fit evaluate predict train_on_batch")
+_STORES = names("copy assign parameter variable register_buffer")
+_ZEROS = {"empty": "zeros", "empty_like": "zeros_like", "new_empty": "new_zeros"}
+_MAX_ENTRIES = 4
+_REACH = 64
+_STOPGAP = "0 stands in for the missing values, so the model learns from numbers that nobody measured"
+
+
+def candidates(scene: Scene, trace: Trace, born: Value) -> Iterator[Candidate]:
+    array, source = scene.diagnosis.arrays.get(born), born.source
+    name = "zero_non_finite" if array is not None and np.isinf(array).any() else "zero_nans"
+    if born.producer is not None:
+        yield from _written_first(scene, born.producer)
+    elif source and source.role in ("weight", "buffer", "state"):
+        yield from _stored_finite(scene, born, name)
+    else:
+        yield from _at_entries(scene, trace, born, name)
+
+
+def _zeroing(wanted: Callable[[Value], bool]) -> Callable[[Value, Tensor], Array | None]:
+    def visit(value: Value, tensor: Tensor) -> Array | None:
+        if not wanted(value) or not is_float(value.dtype) or tensor.is_finite():
+            return None
+        return np.nan_to_num(ordinary(tensor.numpy()), posinf=0.0, neginf=0.0)
+
+    return visit
+
+
+def _at_entries(scene: Scene, trace: Trace, born: Value, name: str) -> Iterator[Candidate]:
+    readers = Readers(trace)
+    copies = readers.spread(born, lambda value: value.producer is not None and value.producer.name in _PASSES_ON)
+    entries = [
+        op
+        for value in copies
+        for op in readers.of(value)
+        if op.phase != "backward" and op.name not in _PASSES_ON | {"where"} and is_float(op.outputs[0].dtype)
+    ]
+    sites = {site.node: site for op in entries if (site := _site_that_ran(scene, op))}
+    title = "Replace the missing values with 0 before computing with them"
+    caveat = None if scene.finding.cause == "masked-branch" else _STOPGAP
+    guards: list[Step | None] = []
+    for site in itertools.islice(sites.values(), _MAX_ENTRIES):
+        if site.name in _TAKES_ALL_DATA:
+            every_input = _zeroing(lambda value: value.source is not None and value.source.role == "data")
+            if steps := _cleaned_arrays(site, name):
+                yield Candidate(title, steps, _STOPGAP, replace=every_input)
+            return
+        spoiled = [child for child, value, array in site.arrays() if not np.isfinite(array).all() and _is_data(value)]
+        guards += [site.guard(child, name) for child in dict.fromkeys(spoiled)]
+    yield from offer(title, *guards, caveat=caveat)
+
+
+def _site_that_ran(scene: Scene, op: Op) -> Site | None:
+    """Inside code that is only run as a whole, values cannot be told apart. So take the call of that code."""
+    site = scene.site(op.location)
+    if site and not site.runs and "call" in op.attrs:
+        return scene.site(scene.trial.calls[op.attrs["call"]].location)
+    return site
+
+
+def _is_data(value: Value) -> bool:
+    behind = itertools.islice(ancestors([value]), _REACH)
+    return not any(other.source and other.source.role == "weight" for other in behind)
+
+
+def _cleaned_arrays(site: Site, name: str) -> list[Step]:
+    """Keras is handed the whole data set. It can only be cleaned there if it is a NumPy array."""
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename == site.script.path]
+    main = vars(sys.modules["__main__"]) if getattr(sys.modules["__main__"], "__file__", "") == site.script.path else {}
+    variables = frames[0].f_globals | dict(frames[0].f_locals) if frames else main
+    steps: list[Step] = []
+    for child in site.operands:
+        root = child.value if isinstance(child, ast.Subscript) else child
+        array = variables.get(root.id) if isinstance(root, ast.Name) else None
+        if type(array) is np.ndarray and array.dtype.kind == "f" and not np.isfinite(array).all():
+            steps.append(Rewrite(site.script, child, str(form("numpy", name)), [child]))
+    return steps
+
+
+def _stored_finite(scene: Scene, born: Value, name: str) -> Iterator[Candidate]:
+    """The line ran before the step, so the trial uses what it would have stored."""
+    site = scene.site(scene.finding.location)
+    if site is None or not isinstance(site.node, ast.Call) or scene.trial.backend != "torch":
+        return
+    outer = site.script.parent(site.node)
+    if site.name == "copy" and site.node.args:
+        stored = site.at(site.node.args[0])
+    elif syntax.name_of(outer) in _STORES or (isinstance(outer, ast.Assign) and type(outer.targets[0]) is not ast.Name):
+        stored = site
+    else:
+        return
+    if isinstance(stored.node, ast.expr) and (step := stored.rewrite([stored.node], name)):
+        caveat = "0 stands in for values that could not be computed, which may be a poor start"
+        yield Candidate(
+            "Store 0 in place of the non-finite values", [step], caveat, replace=_zeroing(lambda v: v is born)
+        )
+
+
+def _written_first(scene: Scene, allocation: Op) -> Iterator[Candidate]:
+    site = scene.site(allocation.location)
+    function = site.node.func if site and isinstance(site.node, ast.Call) else None
+    if site is None or not isinstance(function, ast.Attribute):
+        return
+    by_size = function.attr in ("Tensor", "FloatTensor") and site.library == "torch"
+    if zeros := "zeros" if by_size else _ZEROS.get(function.attr):
+
+        def visit(value: Value, tensor: Tensor) -> Array | None:
+            op = value.producer
+            return np.zeros(value.shape) if op and op.name == "empty" and op.location == allocation.location else None
+
+        end = site.script.span(function)[1]
+        step = Elsewhere(site.script, [Edit(end - len(function.attr), end, zeros)])
+        is_matrix = len(allocation.outputs[0].shape) > 1
+        caveat = "if this is a layer's weight matrix, it needs a random initializer instead" if is_matrix else None
+        yield Candidate("Start from zeros", [step], caveat, replace=visit)

@@ -1,0 +1,265 @@
+"""Changes at the blamed expression, for where no exact form exists: keep each operand where the op is defined."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from whynan.analysis.graph import ancestors
+from whynan.fixes import sizes, syntax
+from whynan.fixes.scene import Site
+from whynan.fixes.spelling import literal
+from whynan.fixes.steps import Candidate, Renumber, Step, WithoutAutocast
+from whynan.fixes.writing import assigned_once
+from whynan.trace import Value
+from whynan.vocabulary import MOVES, names
+
+_NEVER_NEGATIVE = names("norm abs square std var exp sqrt rsqrt relu sigmoid softmax softplus hypot")
+_KEEPS_SIGN = MOVES | names("sum mean prod add mul div index cast max min maximum")
+_FAMILIAR_EPSILON = 1e-8
+_REACH = 200
+
+Candidates = Iterator[Candidate]
+
+
+def offer(title: str, *steps: Step | None, caveat: str | None = None, familiar: bool = False) -> Candidates:
+    """A candidate, unless one of its steps could not be written."""
+    if steps and all(steps):
+        yield Candidate(title, list(filter(None, steps)), caveat, familiar)
+
+
+def candidates(site: Site) -> Candidates:
+    cause = site.scene.finding.cause
+    if cause in ("fully-masked", "inf-arithmetic", "masked-branch"):
+        yield from _finite_masks(site)
+    if cause == "empty-reduction":
+        yield from _empty_reduction(site)
+    if cause == "overflow":
+        yield from _in_float32(site)
+    if rule := _BY_OPERATION.get(site.name):
+        yield from rule(site)
+    if cause == "masked-branch" and isinstance(site.node, ast.expr):
+        yield from offer("Replace the NaN in the result", site.rewrite([site.node], "zero_nans"), familiar=True)
+
+
+def _floors(site: Site) -> list[float]:
+    """The second is for when sound values lie below the first."""
+    dtype = site.scene.dtype
+    return [sizes.floor(dtype), *{"float16": [], "float64": [1e-300]}.get(dtype, [1e-30])]
+
+
+def _lost_epsilon(site: Site, position: int) -> Candidates:
+    if site.scene.dtype == "float16":
+        guard = site.guard(position, "plus", eps=_FAMILIAR_EPSILON)
+        yield from offer("Add 1e-8, which is 0 in float16", guard, familiar=True)
+
+
+def _logarithm(site: Site) -> Candidates:
+    outer = site.script.parent(site.node)
+    factors = [factor for factor in syntax.operands(site.script, outer or site.node) if factor is not site.node]
+    is_entropy = syntax.name_of(outer) == "mul" and [*map(ast.dump, factors)] == [*map(ast.dump, site.operands)]
+    if is_entropy and site.name == "log" and isinstance(outer, ast.expr):
+        yield from offer("Use xlogy", site.at(outer).rewrite([*factors, *site.operands], "xlogy"), familiar=True)
+    if is_entropy or site.scene.finding.cause == "masked-branch":
+        yield from offer("Give log a 1 where its result is not used", site.guard(0, "one_unless_positive"))
+    for low in _floors(site):
+        guards = [other.guard(0, "at_least", low=low) for other in _paired_logarithms(site)]
+        yield from offer(f"Keep the argument of {site.name} at {literal(low)} or more", *guards, caveat=_clamps(site))
+    yield from _lost_epsilon(site, 0)
+
+
+def _paired_logarithms(site: Site) -> list[Site]:
+    """With log(p) comes log(1 - p), which would be the next to fail."""
+
+    def probability(other: Site) -> str:
+        argument = other.operands[0]
+        is_complement = isinstance(argument, ast.BinOp) and syntax.number(argument.left) == 1
+        return ast.dump(argument.right if is_complement else argument)  # type: ignore[attr-defined]
+
+    statement, binding = site.script.statement(site.node), site.scene.binding(site.script)
+    block = site.script.block(statement)
+    logs = [site.at(n) for near in block for n in ast.walk(near) if isinstance(n, ast.Call) and n is not site.node]
+    nested = {*ast.walk(site.node), *site.script.around(site.node)}
+    logs = [log for log in logs if log.name == site.name and log.operands and log.node not in nested]
+    logs = [o for o in logs if site.script.statement(o.node) is statement or probability(o) == probability(site)]
+    ran = [log for log in logs if log.runs and all(binding.value(run, log.operands[0]) for run in log.runs)]
+    return [site, *(ran if site.runs else [log for log in logs if log.library != "math"])]
+
+
+def _clamps(site: Site) -> str | None:
+    """What a clamp costs. At a singular point or under a mask, no gradient is the right answer."""
+    return {
+        "log-of-zero": "the clamped elements get no gradient, so a confident mistake is no longer corrected",
+        "out-of-domain": "the values out of range are hidden rather than prevented, and get no gradient",
+        "overflow": "the clamped elements get no gradient, and the objective changes for them",
+    }.get(site.scene.finding.cause)
+
+
+def _root(site: Site) -> Candidates:
+    if site.scene.finding.cause == "overflow":
+        return
+    for low in _floors(site):
+        title = f"Keep the {'base' if site.name == 'pow' else 'argument of ' + site.name} at {literal(low)} or more"
+        yield from offer(title, site.guard(0, "at_least", low=low), caveat=_clamps(site))
+    yield from _lost_epsilon(site, 0)
+
+
+def _bounded(site: Site) -> Candidates:
+    margin = sizes.margin(site.scene.dtype)
+    low = {"logit": margin, "log1p": margin - 1, "acosh": 1 + margin}.get(site.name, margin - 1)
+    form = "at_least" if site.name in ("log1p", "acosh") else "between"
+    guard = site.guard(0, form, low=low, high=1 - margin)
+    yield from offer(f"Keep the argument of {site.name} strictly inside its range", guard, caveat=_clamps(site))
+
+
+def _division(site: Site) -> Candidates:
+    position, op = int(site.name != "reciprocal"), site.scene.diagnosis.op
+    if op is None or len(site.operands) <= position or site.scene.finding.cause == "inf-arithmetic":
+        return
+    divisor, floor = next(iter(op.inputs[position:]), op.inputs[0]), sizes.floor(site.scene.dtype)
+    by_one = list(offer("Divide by 1 where the divisor is 0", site.guard(position, "one_if_zero")))
+    if site.scene.finding.cause == "masked-branch":
+        yield from by_one
+    if isinstance(divisor, Value) and _is_never_negative(site, divisor):
+        is_count = "int" in divisor.dtype
+        guard = site.guard(position, "at_least", low=1 if is_count else floor)
+        yield from offer(f"Keep the divisor at {1 if is_count else literal(floor)} or more", guard)
+    # A length of 0 has no gradient either, so guarding the division may not be enough.
+    length = site.at(site.script.definition(site.operands[position]))
+    if length.name in ("norm", "std", "sqrt", "hypot"):
+        yield from _BY_OPERATION[length.name](length)
+    if site.scene.finding.cause != "masked-branch":
+        yield from by_one
+    yield from offer(f"Add {literal(floor)} to the divisor", site.guard(position, "plus", eps=floor))
+    yield from _lost_epsilon(site, position)
+
+
+def _is_never_negative(site: Site, divisor: Value) -> bool:
+    """Clamping a divisor that may be negative in another step would change its sign."""
+
+    def keeps_sign(value: Value) -> bool:
+        return value.producer is not None and value.producer.name in _KEEPS_SIGN and value.dtype != "bool"
+
+    values, arrays = [divisor], site.scene.diagnosis.arrays
+    for value in itertools.islice(values, _REACH):
+        op = value.producer
+        if op and keeps_sign(value) and all(isinstance(item, Value) or item >= 0 for item in op.inputs):
+            values += [operand for operand in op.operands if "float" in operand.dtype or operand is op.inputs[0]]
+        elif not (
+            value.dtype == "bool"
+            or (op and (op.name in _NEVER_NEGATIVE or (op.name == "pow" and op.inputs[1] == 2)))
+            or (not op and value in arrays and arrays[value].any() and (arrays[value] >= 0).all())
+            or (not op and "int" in value.dtype)
+            or (op and op.name == "sub" and [_maker(operand) for operand in op.operands] == ["max", "min"])
+        ):
+            return False
+    return len(values) <= _REACH
+
+
+def _maker(value: Value) -> str | None:
+    makers = (other.producer for other in ancestors([value]))
+    return next((op.name for op in makers if op and op.name not in MOVES), None)
+
+
+def _length(site: Site) -> Candidates:
+    count, floor = 2 if site.name == "hypot" else 1, sizes.floor(site.scene.dtype)
+    options = syntax.options(site.script, site.node, after=count)
+    if options is not None:
+        options = options.replace(", p=2", "").replace(", ord=2", "")
+        rewrite = site.rewrite(site.operands[:count], f"safe_{site.name}", options=options, eps=floor)
+        yield from offer(f"Put {literal(floor)} under the root", rewrite)
+    if site.name == "norm":
+        shift = math.sqrt(floor)
+        yield from offer(f"Move the vector off 0 by {literal(shift)}", site.guard(0, "plus", eps=shift))
+
+
+def _angle(site: Site) -> Candidates:
+    shift = math.sqrt(sizes.floor(site.scene.dtype))
+    yield from offer(f"Move the point off the origin by {literal(shift)}", site.guard(1, "plus", eps=shift))
+
+
+def _exponential(site: Site) -> Candidates:
+    for high in sizes.exp_ceilings(site.scene.dtype):
+        guard = site.guard(0, "between" if site.name in ("sinh", "cosh") else "at_most", low=-high, high=high)
+        yield from offer(f"Keep the argument of {site.name} at {high:g} or less", guard, caveat=_clamps(site))
+
+
+def _matrix(site: Site) -> Candidates:
+    for eps in (1e-6, 1e-4):
+        guard = site.guard(0, "spread_diagonal", eps=eps)
+        yield from offer(f"Add a diagonal of distinct values up to {literal(eps)} to the matrix", guard)
+
+
+def _empty_reduction(site: Site) -> Candidates:
+    options, axis = syntax.options(site.script, site.node), syntax.axis_of(site.script, site.node)
+    title = "Let the mean of nothing be 0"
+    if site.name == "mean" and options == "":
+        yield from offer(title, site.rewrite(site.operands[:1], "safe_mean"))
+    elif site.name == "mean" and options and axis is not None:
+        yield from offer(title, site.rewrite(site.operands[:1], "safe_mean_over", options=options, axis=axis))
+    if site.name in ("std", "var") and options is not None:
+        counted = site.rewrite(site.operands[:1], f"{site.name}_of_one", options=options)
+        yield from offer("Let the spread of one value be 0", counted)
+    if isinstance(site.node, ast.expr) and site.name != "div":
+        caveat = "any other NaN in this result would be hidden too"
+        yield from offer("Let an average of nothing be 0", site.rewrite([site.node], "zero_nans"), caveat=caveat)
+
+
+def _finite_masks(site: Site) -> Candidates:
+    scene, op = site.scene, site.scene.diagnosis.op
+    value = sizes.mask_value(scene.dtype)
+    caveat = "a row with nothing to attend to now attends to everything, so keep it out of the loss"
+    row_caveat = caveat if scene.finding.cause == "fully-masked" else None
+    behind = itertools.islice(ancestors(op.outputs if op else []), _REACH)
+    makers = dict.fromkeys(v.producer.location for v in behind if v.producer and v.producer.phase != "backward")
+    steps = [step for place in makers if (maker := scene.site(place)) for step in _infinite_literals(maker, value)]
+    for some in (steps[:1], steps)[: len(steps)]:
+        yield from offer(f"Mask with {literal(value)} instead of an infinity", *some, caveat=row_caveat)
+    if scene.finding.cause == "masked-branch":
+        return
+    arrays = site.arrays()
+    masked = dict.fromkeys(child for child, _, array in arrays if array.dtype.kind == "f" and np.isneginf(array).any())
+    guards = [site.guard(child, "at_least", low=value) for child in masked or site.operands[: not arrays]]
+    yield from offer(f"Raise -inf to {literal(value)} first", *guards, caveat=row_caveat)
+    full = dict.fromkeys(c for c, _, array in arrays if array.dtype == bool and array.ndim and array.all(-1).any())
+    yield from offer(
+        "Leave a row unmasked if all of it is", *(site.guard(c, "unmask_full_rows") for c in full), caveat=caveat
+    )
+
+
+def _infinite_literals(site: Site, mask_value: float) -> Iterator[Renumber]:
+    for child in site.operands:
+        written = assigned_once(site.script, child) if isinstance(child, ast.Name) else child
+        if written and (old := syntax.number(written)) and math.isinf(old):
+            yield Renumber(site.script, site.node, child, old, math.copysign(mask_value, old))
+
+
+def _in_float32(site: Site) -> Candidates:
+    """Only PyTorch goes on with the wider result, as the others' next op would have to change too."""
+    if site.scene.dtype != "float16" or site.scene.trial.backend != "torch" or site.name not in syntax.MATHEMATICS:
+        return
+    tensors = list(dict.fromkeys(child for child, _, array in site.arrays() if array.dtype.kind == "f"))
+    steps: list[Step | None] = [site.guard(child, "float32") for child in tensors]
+    names = [node for child in tensors for node in ast.walk(child) if isinstance(node, ast.Name)]
+    if site.name == "matmul" and any(op.attrs["autocast"] for run in site.runs for op in run.ops):
+        plain = next((child for child in tensors if child in names), next(iter(tensors), None))
+        if plain is None or not syntax.can_repeat(plain):
+            return
+        steps.append(WithoutAutocast(site.script, site.script.statement(site.node), plain))
+    yield from offer(f"Compute the {site.name} in float32", *steps)
+
+
+_BY_OPERATION: dict[str, Callable[[Site], Candidates]] = {
+    **dict.fromkeys(("log", "log2", "log10"), _logarithm),
+    **dict.fromkeys(("sqrt", "rsqrt", "pow", "lgamma", "digamma"), _root),
+    **dict.fromkeys(("asin", "acos", "atanh", "erfinv", "logit", "log1p", "acosh"), _bounded),
+    **dict.fromkeys(("div", "mod", "reciprocal"), _division),
+    **dict.fromkeys(("norm", "std", "hypot"), _length),
+    **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh"), _exponential),
+    **dict.fromkeys(("eigh", "eigvalsh", "svd", "cholesky", "logdet", "slogdet", "inv", "inverse"), _matrix),
+    "atan2": _angle,
+}

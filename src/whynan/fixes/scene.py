@@ -1,0 +1,131 @@
+"""A diagnosis, seen from the user's source: what candidates are made from."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from whynan.diagnosis import Diagnosis
+from whynan.finding import Location
+from whynan.fixes import syntax
+from whynan.fixes.binding import Binding, Run
+from whynan.fixes.script import Script, Syntax
+from whynan.fixes.spelling import form
+from whynan.fixes.steps import Guard, Rewrite
+from whynan.fixes.writing import canonical
+from whynan.trace import Value
+from whynan.trial import Changes, Outcome, Trial
+
+if TYPE_CHECKING:
+    from whynan.trace import Array
+
+
+class Scene:
+    def __init__(self, diagnosis: Diagnosis, trial: Trial) -> None:
+        self.diagnosis, self.finding, self.trial = diagnosis, diagnosis.finding, trial
+        self._scripts: dict[str, Script | None] = {}
+        self._bindings: dict[Script, Binding] = {}
+        self._baseline: Outcome | None = None
+        self._kept: set[Value] = set()
+
+    @property
+    def dtype(self) -> str:
+        """That of the blamed op's result."""
+        op, born = self.diagnosis.op, self.diagnosis.born
+        values = [*(op.outputs if op else ()), *filter(None, [born])]
+        return next((value.dtype for value in values if "float" in value.dtype), "float32")
+
+    def script(self, location: Location | None) -> Script | None:
+        if location is not None and location.file not in self._scripts:
+            self._scripts[location.file] = Script.load(location)
+        return location and self._scripts[location.file]
+
+    def site(self, location: Location | None) -> Site | None:
+        script = self.script(location)
+        node = script.node_at(location) if script and location else None
+        return Site(self, script, node) if script and node else None
+
+    def binding(self, script: Script) -> Binding:
+        if script not in self._bindings:
+            self._bindings[script] = Binding(script, self.trial.calls)
+        return self._bindings[script]
+
+    def baseline(self, keep: Iterable[Value] = ()) -> Outcome:
+        """The trial with no change. It is only run again for values that it has not kept yet."""
+        wanted = self._kept | set(keep)
+        if self._baseline is None or wanted != self._kept:
+            self._baseline, self._kept = self.trial.run(Changes(), wanted), wanted
+        return self._baseline
+
+
+@dataclass
+class Site:
+    """One expression in the user's source."""
+
+    scene: Scene
+    script: Script
+    node: Syntax
+
+    @property
+    def name(self) -> str:
+        return syntax.name_of(self.node)
+
+    @property
+    def operands(self) -> list[ast.expr]:
+        return syntax.operands(self.script, self.node)
+
+    @property
+    def runs(self) -> list[Run]:
+        return self.scene.binding(self.script).runs(self.node)
+
+    @property
+    def library(self) -> str | None:
+        """The package that the called function was imported from."""
+        root = ast.unparse(self.node.func).partition(".")[0] if isinstance(self.node, ast.Call) else ""
+        return canonical(self.script.imports[root]).partition(".")[0] if root in self.script.imports else None
+
+    @property
+    def dialect(self) -> str:
+        """Keras code is patched in Keras, so that it stays free of its backend."""
+        backend = self.scene.trial.backend
+        imported = {canonical(name).partition(".")[0] for name in self.script.imports.values()}
+        return "keras" if self.library == "keras" or ("keras" in imported and backend not in imported) else backend
+
+    def at(self, node: Syntax) -> Site:
+        return Site(self.scene, self.script, node)
+
+    def arrays(self) -> list[tuple[ast.expr, Value, Array]]:
+        """What each operand held, in each evaluation."""
+        binding = self.scene.binding(self.script)
+        bound = [(child, value) for run in self.runs for child in self.operands if (value := binding.value(run, child))]
+        results = [run.result for run in self.runs if run.result]
+        kept = self.scene.baseline([*results, *(value for _, value in bound)]).kept if bound else {}
+        return [(child, value, kept[value]) for child, value in bound if value in kept]
+
+    def guard(self, operand: int | ast.expr, name: str, **settings: object) -> Guard | None:
+        """None where the form or the operand does not exist, or the operand cannot be written twice."""
+        child = operand if isinstance(operand, ast.expr) else next(iter(self.operands[operand:]), None)
+        text = form(self.dialect, name, **settings)
+        if child is None or text is None or syntax.is_literal(child) or not _may_fill(text, [child]):
+            return None
+        return Guard(self.script, self.node, child, text)
+
+    def rewrite(self, operands: list[ast.expr], name: str, **settings: object) -> Rewrite | None:
+        text = form(self.dialect, name, **settings)
+        return self.rewrite_as(operands, text) if text else None
+
+    def rewrite_as(self, operands: list[ast.expr], text: str) -> Rewrite | None:
+        inside = set(ast.walk(self.node))
+        moved = [operand for operand in operands if operand not in inside]
+        usable = all(syntax.can_repeat(operand) and self.script.means_the_same(operand, self.node) for operand in moved)
+        if not (usable and isinstance(self.node, ast.expr) and _may_fill(text, operands)):
+            return None
+        return Rewrite(self.script, self.node, text, operands)
+
+
+def _may_fill(text: str, operands: list[ast.expr]) -> bool:
+    holes = re.findall(r"\b_(\d)\b", text)
+    return all(holes.count(str(i)) < 2 or syntax.can_repeat(operand) for i, operand in enumerate(operands))

@@ -1,0 +1,220 @@
+"""One of the user's files: its syntax, what its names mean, and edits that leave the rest of its text alone."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+import io
+import linecache
+import os
+import re
+import tokenize
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from whynan import source
+from whynan.finding import Location
+
+_MAX_BYTES = 4 * 2**20
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module, ast.ClassDef)
+_BLOCKS = ("body", "orelse", "finalbody")
+BOM = "\ufeff"
+
+Syntax = ast.expr | ast.stmt
+
+
+class Edit(NamedTuple):
+    """Replaces a range of characters."""
+
+    start: int
+    end: int
+    text: str
+
+
+def encoding_of(content: bytes) -> str:
+    """A byte order mark is kept as a character, so that it is written back."""
+    return tokenize.detect_encoding(io.BytesIO(content).readline)[0].removesuffix("-sig")
+
+
+class Script:
+    def __init__(self, name: str, path: str, text: str, digest: str | None) -> None:
+        self.name, self.path, self.text = name, path, text
+        self.digest = digest  # None where there is no file that a patch could name, as for a notebook's cell
+        self.tree = ast.parse(text.removeprefix(BOM))
+        self.newline = next(iter(re.findall(r"\r\n|\n", text)), "\n")
+        self._starts = [int(text.startswith(BOM)), *(match.end() for match in re.finditer(r"\r\n|\r|\n", text))]
+        self._starts.append(len(text))
+        self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self._by_end: dict[int, list[Syntax]] = {}
+        for node in self._parents:
+            if isinstance(node, ast.expr | ast.AugAssign | ast.Assign):
+                self._by_end.setdefault(self.span(node)[1], []).append(node)
+
+    @classmethod
+    def load(cls, location: Location) -> Script | None:
+        path = os.path.normpath(source.absolute_path(location))
+        if not source.is_user_file(location.file):
+            return None
+        try:
+            if not os.path.isfile(path):
+                return cls(location.file, path, "".join(linecache.getlines(location.file)), None)
+            with open(path, "rb") as file:
+                content = file.read(_MAX_BYTES + 1)
+            if len(content) > _MAX_BYTES:
+                return None
+            nameable = not os.path.isabs(location.file) and not location.file.startswith("..")
+            digest = hashlib.sha256(content).hexdigest() if nameable else None
+            return cls(location.file, path, content.decode(encoding_of(content)), digest)
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            return None
+
+    def line(self, number: int) -> str:
+        return self.text[self._starts[number - 1] : self._starts[number]]
+
+    def line_start(self, number: int) -> int:
+        return self._starts[number - 1]
+
+    def span(self, node: Syntax | ast.keyword) -> tuple[int, int]:
+        assert node.end_lineno is not None and node.end_col_offset is not None
+        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
+
+    def _offset(self, line: int, size: int) -> int:
+        return self._starts[line - 1] + len(self.line(line).encode()[:size].decode(errors="ignore"))
+
+    def text_of(self, node: Syntax) -> str:
+        return self.text[slice(*self.span(node))]
+
+    def node_at(self, location: Location) -> Syntax | None:
+        """None without columns, and if the line is no longer what it was."""
+        first, last = location.line, location.end_line
+        if location.column is None or location.end_column is None or last is None or last >= len(self._starts):
+            return None
+        if (location.source or "").split("\n")[0].lstrip(BOM) != self.line(first).rstrip("\r\n"):
+            return None
+        start = self._starts[first - 1] + location.column
+        nodes = self._by_end.get(self._starts[last - 1] + location.end_column, [])
+        exact = [node for node in nodes if self.span(node)[0] == start]
+        # Python starts the span of a method call over several lines at the method's name.
+        chained = [n for n in nodes if isinstance(n, ast.Call) and n.lineno < first == n.func.end_lineno]
+        return next(iter(exact + chained), None)
+
+    def parent(self, node: ast.AST) -> ast.AST | None:
+        return self._parents.get(node)
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The node and all that enclose it, innermost first."""
+        outer: ast.AST | None = node
+        while outer is not None:
+            yield outer
+            outer = self.parent(outer)
+
+    def statement(self, node: ast.AST) -> ast.stmt:
+        return next(outer for outer in self.around(node) if isinstance(outer, ast.stmt))
+
+    def block(self, statement: ast.AST) -> list[ast.stmt]:
+        blocks = (getattr(self.parent(statement), name, None) for name in _BLOCKS)
+        return next((block for block in blocks if isinstance(block, list) and statement in block), [])
+
+    def owns_its_lines(self, statement: ast.stmt) -> bool:
+        start, end = self.span(statement)
+        before = self.text[self.line_start(statement.lineno) : start]
+        after = self.text[end : self.line_start((statement.end_lineno or 0) + 1)].strip()
+        return not before.strip() and after[:1] in ("", "#")
+
+    def _earlier_statements(self, node: ast.AST) -> Iterator[ast.stmt]:
+        """What runs before `node` in its function, latest first. A loop that holds it counts as a whole."""
+        for outer in self.around(node):
+            if isinstance(outer, _SCOPES):
+                return
+            if outer is not node and isinstance(outer, ast.For | ast.While):
+                yield outer
+            if isinstance(outer, ast.stmt) and (block := self.block(outer)):
+                yield from reversed(block[: block.index(outer)])
+
+    def definition(self, node: ast.expr) -> ast.expr:
+        """The expression that a name was last given in its function, if that is certain; else the node itself."""
+        if not isinstance(node, ast.Name):
+            return node
+        last = next((before for before in self._earlier_statements(node) if node.id in _changed_by(before)), None)
+        while isinstance(last, ast.With):
+            last = next((inner for inner in reversed(last.body) if node.id in _changed_by(inner)), None)
+        if isinstance(last, ast.Assign) and [ast.unparse(target) for target in last.targets] == [node.id]:
+            return self.definition(last.value)
+        return node
+
+    def means_the_same(self, expression: ast.expr, at: ast.AST) -> bool:
+        """Whether an expression of an earlier statement would have the same value at `at`."""
+        names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
+        home = self.statement(expression)
+        if home is self.statement(at):
+            return True
+        for before in self._earlier_statements(at):
+            since = [s for s in ast.walk(before) if isinstance(s, ast.stmt) and s.lineno >= home.lineno]
+            if any(names & _changed_by(statement) for statement in since):
+                return False
+            if home in since:
+                return True
+        return False
+
+    @functools.cached_property
+    def imports(self) -> dict[str, str]:
+        """The full name of each thing that the file imports at its top level, and never assigns to."""
+        found = {}
+        for node in self.tree.body:
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    root = alias.name.partition(".")[0]
+                    found[alias.asname or root] = alias.name if alias.asname else root
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                found.update({alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names})
+        return {alias: name for alias, name in found.items() if alias not in self.variables}
+
+    @functools.cached_property
+    def variables(self) -> set[str]:
+        stored = {node.id for node in self._parents if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
+        defined = {node.name for node in self._parents if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        methods = {s.name for c in self._parents if isinstance(c, ast.ClassDef) for s in c.body if hasattr(s, "name")}
+        return stored | (defined - methods) | {node.arg for node in self._parents if isinstance(node, ast.arg)}
+
+    def adding_import(self, statement: str) -> Edit | None:
+        """After the imports that open the file, so that it follows whatever prepares for them."""
+        last = None
+        for node in self.tree.body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                last = node
+            elif last and isinstance(node, ast.FunctionDef | ast.ClassDef | ast.For | ast.With):
+                break
+        if last is None or not self.owns_its_lines(last):
+            return None
+        position = self.line_start((last.end_lineno or 0) + 1)
+        return Edit(position, position, statement + self.newline)
+
+    def edited(self, edits: Iterable[Edit]) -> str | None:
+        """None if two edits overlap, or the result is not Python."""
+        text, limit = self.text, len(self.text)
+        for edit in sorted(set(edits), reverse=True):
+            if edit.end > limit:
+                return None
+            text, limit = text[: edit.start] + edit.text + text[edit.end :], edit.start
+        try:
+            ast.parse(text.removeprefix(BOM))
+        except SyntaxError:
+            return None
+        return text
+
+
+def _changed_by(statement: ast.stmt) -> set[str]:
+    """The names that a statement rebinds, or whose tensors it visibly writes to."""
+    changed = set()
+    for node in ast.walk(statement):
+        target: ast.AST | None = None
+        if isinstance(node, ast.Name | ast.Subscript | ast.Attribute) and not isinstance(node.ctx, ast.Load):
+            target = node
+        elif isinstance(node, ast.Call) and re.fullmatch(r".*[^_]_", getattr(node.func, "attr", "")):
+            target = node.func
+        while isinstance(target, ast.Subscript | ast.Attribute):
+            target = target.value
+        if isinstance(target, ast.Name):
+            changed.add(target.id)
+    return changed

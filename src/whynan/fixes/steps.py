@@ -1,0 +1,149 @@
+"""The kinds of change that a patch is made of. Each knows its text, and how to make the same change in a trial."""
+
+from __future__ import annotations
+
+import ast
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from whynan.fixes.binding import Binding, Run
+from whynan.fixes.script import Edit, Script, Syntax
+from whynan.fixes.spelling import literal
+from whynan.fixes.writing import replacement, spell
+from whynan.trace import Op, Value
+from whynan.trial import Changes, Formula, TrialError
+
+if TYPE_CHECKING:
+    from whynan.trace import Array, Tensor
+
+
+@dataclass
+class Step(ABC):
+    script: Script
+
+    @abstractmethod
+    def edits(self) -> list[Edit]: ...
+
+    def change(self, changes: Changes, binding: Binding) -> list[Run]:
+        """Returns the evaluations that it changes. There are none in code that is only run as a whole."""
+        return []
+
+
+@dataclass
+class Candidate:
+    title: str
+    steps: Sequence[Step]
+    caveat: str | None = None
+    exact: bool = False  # the same mathematics, so no other candidate can be better
+    familiar: bool = False  # people try it, so it is worth saying that it fails
+    # For a change to a value from outside the step. It is then tried on the trace, with this visitor.
+    replace: Callable[[Value, Tensor], Array | None] | None = None
+
+
+@dataclass
+class Guard(Step):
+    """Wraps one operand of an expression in a form."""
+
+    node: Syntax
+    operand: ast.expr
+    form: str
+
+    def edits(self) -> list[Edit]:
+        spelled = spell(self.script, self.form)
+        return [replacement(self.script, self.operand, spelled.text, [self.operand]), *spelled.imports]
+
+    def change(self, changes: Changes, binding: Binding) -> list[Run]:
+        function, runs = spell(self.script, self.form).function(1), binding.runs(self.node)
+        for run in (run for run in runs if run.inputs):  # a loop may start from a constant
+            value = _known(binding.value(run, self.operand))
+            for op in (op for op in run.ops if value in op.operands):
+                changes.arguments.setdefault(op, {})[value] = Formula(function, [value])
+        return runs
+
+
+@dataclass
+class Rewrite(Step):
+    """Puts a form in an expression's place. Its operands are parts of that expression, or of earlier ones."""
+
+    node: ast.expr
+    form: str
+    operands: list[ast.expr]
+
+    def edits(self) -> list[Edit]:
+        spelled = spell(self.script, self.form)
+        return [replacement(self.script, self.node, spelled.text, self.operands), *spelled.imports]
+
+    def change(self, changes: Changes, binding: Binding) -> list[Run]:
+        function, runs = spell(self.script, self.form).function(len(self.operands)), binding.runs(self.node)
+        for run in runs:
+            values = [_known(binding.value_behind(run, operand)) for operand in self.operands]
+            changes.results[_known(run.result)] = Formula(function, values)
+        return runs
+
+
+@dataclass
+class Renumber(Step):
+    """Gives an operand that is a plain number another value."""
+
+    node: Syntax
+    operand: ast.expr
+    old: float
+    new: float
+
+    def edits(self) -> list[Edit]:
+        return [replacement(self.script, self.operand, literal(self.new), [])]
+
+    def change(self, changes: Changes, binding: Binding) -> list[Run]:
+        runs = binding.runs(self.node)
+        changes.numbers.update({op: (self.old, self.new) for run in runs for op in run.ops})
+        return runs
+
+
+@dataclass
+class WithoutAutocast(Step):
+    """Puts a statement in a block where PyTorch's autocast is off, on the device of one of its tensors."""
+
+    statement: ast.stmt
+    tensor: ast.expr
+
+    def edits(self) -> list[Edit]:
+        script, first = self.script, self.statement.lineno
+        if hasattr(self.statement, "body") or not script.owns_its_lines(self.statement):
+            raise TrialError("the statement cannot be indented")
+        spelled = spell(script, "torch.autocast(_0.device.type, enabled=False)")
+        opening = replacement(script, self.tensor, spelled.text, [self.tensor]).text
+        margin = re.split(r"\S", script.line(first), maxsplit=1)[0]
+        indent = "\t" if "\t" in margin else "    "
+        starts = [script.line_start(line) for line in range(first, (self.statement.end_lineno or first) + 1)]
+        header = Edit(starts[0], starts[0], f"{margin}with {opening}:{script.newline}{indent}")
+        return [header, *(Edit(start, start, indent) for start in starts[1:]), *spelled.imports]
+
+    def change(self, changes: Changes, binding: Binding) -> list[Run]:
+        nodes = [node for node in ast.walk(self.statement) if isinstance(node, ast.expr | ast.stmt)]
+        runs = [run for node in nodes for run in binding.runs(node)]
+        changes.without_autocast.update(op for run in runs for op in run.ops)
+        return runs
+
+
+@dataclass
+class Elsewhere(Step):
+    """An edit to code that ran before the step, such as a constructor, and the keywords that ops get from it."""
+
+    edit: list[Edit]
+    keywords: dict[Op, dict[str, Any]] = field(default_factory=dict)
+
+    def edits(self) -> list[Edit]:
+        return self.edit
+
+    def change(self, changes: Changes, binding: Binding) -> list[Run]:
+        changes.keywords.update(self.keywords)
+        return [Run([op]) for op in self.keywords]
+
+
+def _known(value: Value | None) -> Value:
+    if value is None:
+        raise TrialError("an operand of the expression was not found in the step")
+    return value

@@ -1,0 +1,70 @@
+"""Compute the failing value of a NumPy program again, with changed code."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from whynan.frameworks.numpy.graph import Node
+from whynan.frameworks.numpy.lowering import NumpyTrace
+from whynan.frameworks.numpy.private import silence
+from whynan.trace import Op, Source, Value
+from whynan.trial import Changes, GraphTrial, Outcome, TrialError
+
+_MAX_FINITE_NODES = 500
+
+
+class NumpyTrial(GraphTrial):
+    """The trace leaves out finite ops that are far from a birth. A patch may touch them, so they are put back."""
+
+    backend = "numpy"
+
+    def __init__(self, trace: NumpyTrace, in_update: bool) -> None:
+        (symptom,) = trace.symptoms
+        end = trace.nodes[symptom.value]
+        nearest = itertools.islice(end.ancestors(lambda node: node.compute is not None), _MAX_FINITE_NODES)
+        computed = {node for value, node in trace.nodes.items() if value.producer} | set(nearest)
+        known = {node: value.source for value, node in trace.nodes.items()}
+        values: dict[Node, Value] = {}
+
+        def value_of(node: Node) -> Value:
+            source = None if node in computed else known.get(node) or Source("weight" if node.is_weight else "data")
+            return values.setdefault(node, Value(node.shape, np.asarray(node.value).dtype.name, source=source))
+
+        ops = []
+        for node in sorted(computed, key=lambda node: node.serial):
+            inputs = [value_of(item) if isinstance(item, Node) else item for item in node.inputs]
+            ops.append(Op(node.op or "", inputs, [value_of(node)], "forward", node.site and node.site.location()))
+        self._nodes = {value: node for node, value in values.items()}
+        whole = dataclasses.replace(trace, ops=ops, symptoms=[dataclasses.replace(symptom, value=value_of(end))])
+        super().__init__(whole, in_update)
+
+    def run(self, changes: Changes, keep: Collection[Value] = ()) -> Outcome:
+        if changes.numbers:
+            raise TrialError("an op's numbers are part of its code")
+        with silence():
+            return super().run(changes, keep)
+
+    def source(self, value: Value) -> Any:
+        return _with_dtype(self._nodes[value].value)
+
+    def compute(self, op: Op, given: dict[Value, Any], changes: Changes) -> list[Any]:
+        node = self._nodes[op.outputs[0]]
+        operands = [given[value] for value in op.operands]
+        if node.compute is not None:
+            return [_with_dtype(node.compute(operands))]
+        pairs = zip(operands, node.operands, strict=True)
+        if not all(np.array_equal(now, was.value, equal_nan=True) for now, was in pairs):
+            raise TrialError(f"{node.op} cannot be run twice")
+        return [_with_dtype(node.value)]
+
+
+def _with_dtype(value: Any) -> Any:
+    return np.float64(value) if type(value) is float else value
+
+
+prepare = NumpyTrial

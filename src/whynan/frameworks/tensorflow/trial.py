@@ -1,0 +1,74 @@
+"""Run a TensorFlow step with changed code, eagerly, whichever way it ran at first."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from whynan.frameworks.tensorflow import kernels, names, private
+from whynan.frameworks.tensorflow.nodes import Node
+from whynan.frameworks.tensorflow.private import Tensor
+from whynan.frameworks.tensorflow.replay import TensorFlowTrace
+from whynan.trace import Op, Value
+from whynan.trial import Changes, GraphTrial, Outcome
+
+if TYPE_CHECKING:
+    from whynan.trace import Array
+
+
+class TensorFlowTrial(GraphTrial):
+    backend = "tensorflow"
+
+    def __init__(self, trace: TensorFlowTrace, in_update: bool) -> None:
+        self._nodes, self._values = trace.nodes, trace.values
+        self._slots = {value: slot for slot, value in trace.values.items()}
+        super().__init__(trace, in_update)
+
+    def run(self, changes: Changes, keep: Collection[Value] = ()) -> Outcome:
+        with private.eager_mode():
+            return super().run(changes, keep)
+
+    def reads(self, op: Op) -> list[Value]:
+        return [self._values[slot] for slot in self._nodes[op].inputs if slot in self._values]
+
+    def source(self, value: Value) -> Any:
+        return self._slots[value].tensor
+
+    def compute(self, op: Op, given: dict[Value, Any], changes: Changes) -> list[Any]:
+        node = self._nodes[op]
+        inputs = [given[self._values[slot]] if slot in self._values else slot.tensor for slot in node.inputs]
+        for position, slot in enumerate(node.inputs):
+            if op in changes.numbers and names.is_number(slot) and float(slot.tensor) == changes.numbers[op][0]:
+                inputs[position] = tf.constant(changes.numbers[op][1], slot.tensor.dtype)
+        for keyword, number in changes.keywords.get(op, {}).items():
+            position = [argument.name for argument in private.op_def(node.type).input_arg].index(keyword)
+            inputs[position] = tf.constant(number, inputs[position].dtype)
+        results = zip(node.outputs, _run(node, inputs), strict=True)
+        return [tensor for slot, tensor in results if slot in self._values]
+
+    def differentiate(self, function: Callable[..., Any], weights: list[Any]) -> tuple[Any, Any, list[Any]]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(weights)
+            losses, others = function(weights)
+        return losses, others, [tf.convert_to_tensor(g) for g in tape.gradient(losses, weights) if g is not None]
+
+    def numpy(self, tensor: Any) -> Array:
+        return np.array(kernels.as_array(tensor))
+
+
+def _run(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+    if node.frozen:
+        return [slot.tensor for slot in node.outputs]
+    if node.type == "ResourceGather":  # its own gradient wants a variable
+        return [tf.gather(*inputs, batch_dims=node.attrs.get("batch_dims", 0))]
+    results = kernels.run(node.type, node.attrs, inputs, node.results, node.variables)
+    if not node.variables:
+        tf.__internal__.record_gradient(node.type, inputs, tuple(itertools.chain(*node.attrs.items())), results)
+    return results
+
+
+prepare = TensorFlowTrial
