@@ -13,15 +13,16 @@ from pathlib import Path
 
 from whynan.errors import InputError
 from whynan.finding import Report
-from whynan.launch import process
+from whynan.launch import native, process
 from whynan.launch.merge import merge
 from whynan.render.live import LivePrinter
+from whynan.render.text import printable
 from whynan.session import FOUND, Options
 from whynan.storage import read_report, write_atomically, write_json
 
 _BOOT_FOLDER = Path(__file__).with_name("boot")
 _NOTHING_WATCHED = (
-    "nothing was watched: no work of PyTorch, TensorFlow, Keras, JAX or NumPy was seen, "
+    "nothing was watched: no work of PyTorch, libtorch, TensorFlow, Keras, JAX or NumPy was seen, "
     "so this run says nothing about NaN"
 )
 
@@ -40,10 +41,15 @@ class Supervisor:
         """Returns the status to exit with; minus a signal's number if that killed the program."""
         with tempfile.TemporaryDirectory(prefix="whynan-", ignore_cleanup_errors=True) as folder:
             spool = Path(folder)
-            status = process.run(self._command, self._environment(spool), lambda: self._poll(spool))
+            prepared = native.prepare(self._command, self._options, spool)
+            if prepared.warning:  # now, as the run may take hours
+                print(f"whynan: {printable(prepared.warning)}", file=sys.stderr, flush=True)
+            environment = self._environment(spool) | prepared.environment
+            status = process.run(self._command, environment, lambda: self._poll(spool))
             report = self._gather(spool)
+        report.warnings += filter(None, [prepared.warning])
         report.exit_status = status
-        if status < 0:
+        if status < 0 and not report.stopped:
             report.warnings.append(_describe_signal(-status))
         elif not report.watched and not report.warnings:
             report.warnings.append(_NOTHING_WATCHED)
