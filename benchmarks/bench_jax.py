@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
-import harness
 import jax
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
 from jax.experimental import checkify
 
+import harness
 import whynan
 
 _ROUNDS, _WARMUP = 9, 4

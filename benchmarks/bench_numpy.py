@@ -11,9 +11,9 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 
-import harness
 import numpy as np
 
+import harness
 import whynan
 
 ROUNDS = 7

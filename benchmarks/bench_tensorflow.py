@@ -7,11 +7,11 @@ import io
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import harness
 import keras
 import numpy as np
 import tensorflow as tf
 
+import harness
 import whynan
 
 BATCH = 64

@@ -11,8 +11,8 @@ from typing import Any
 
 from whynan.api import watched
 from whynan.errors import InputError
-from whynan.finding import Finding, Location, NonFiniteError, Report
-from whynan.render.live import closing_lines
+from whynan.finding import Finding, Location, NonFiniteError
+from whynan.render.live import LivePrinter
 from whynan.session import DEFAULT_MAX_FAILURES, POLICIES, Options, Session
 
 
@@ -46,8 +46,8 @@ def _watch_cell(shell: Any, options: Options, cell: str) -> object:
 
     __tracebackhide__ = True  # IPython leaves such frames out of the user's traceback
     body, result = _compile(shell, cell)
-    output = _Output(shell)
-    session = Session(options, output.update, exits=False)
+    output = LivePrinter(sys.stderr, _display)
+    session = Session(options, lambda report: output.update(_in_cells(report, shell)), exits=False)
     try:
         with watched(session):
             exec(body, shell.user_global_ns, shell.user_ns)
@@ -60,7 +60,9 @@ def _watch_cell(shell: Any, options: Options, cell: str) -> object:
     except InputError as error:
         raise UsageError(str(error)) from None
     finally:
-        output.close(session.report)
+        output.close(_in_cells(session.report, shell))
+        if not session.report.watched and sys.exc_info()[0] is None:
+            print("whynan: nothing was watched, because no supported framework did work in this cell", file=sys.stderr)
 
 
 def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
@@ -77,39 +79,15 @@ def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
     return shell.compile(tree, filename, "exec"), result
 
 
-class _Output:
-    """Shows each finding once: at once if the run lives through it, and otherwise last."""
+def _display(finding: Finding) -> None:
+    from IPython.display import display
 
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
-        self._shown: set[tuple[int, bool]] = set()
+    from whynan.render.html import render_inline
+    from whynan.render.terminal import print_finding
 
-    def update(self, report: Report) -> None:
-        for finding in report.findings:
-            if finding.action != "stop":
-                self._show(finding)
-
-    def close(self, report: Report) -> None:
-        for finding in report.findings:
-            self._show(finding)
-        if not report.watched and sys.exc_info()[0] is None:
-            print("whynan: nothing was watched, because no supported framework did work in this cell", file=sys.stderr)
-        for line in closing_lines(_in_cells(report, self._shell)):
-            print(line, file=sys.stderr)
-
-    def _show(self, finding: Finding) -> None:
-        key = (id(finding), finding.action == "stop")
-        if key in self._shown:
-            return
-        self._shown.add(key)
-        from IPython.display import display
-
-        from whynan.render.html import render_inline
-        from whynan.render.terminal import print_finding
-
-        finding, text = _in_cells(finding, self._shell), io.StringIO()
-        print_finding(finding, text)
-        display({"text/html": render_inline(finding), "text/plain": text.getvalue()}, raw=True)
+    text = io.StringIO()
+    print_finding(finding, text)
+    display({"text/html": render_inline(finding), "text/plain": text.getvalue()}, raw=True)
 
 
 def _in_cells(item: Any, shell: Any) -> Any:

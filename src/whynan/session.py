@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 from whynan.errors import InputError
 from whynan.finding import Finding, NonFiniteError, Policy, Report
 from whynan.history import History, StepStats
+from whynan.source import display_path
 
 if TYPE_CHECKING:
     from whynan.diagnosis import Diagnosis
@@ -166,6 +167,8 @@ class Session:
         findings = self.report.findings
         earlier = next((other for other in findings if _origin(other) == _origin(finding)), None)
         if earlier is None:
+            if finding.cause == "divergence" and finding.state:  # finite, but "intact" would say too much
+                finding.state = finding.state.replace("the weights are intact", "the weights have already blown up")
             finding.rank = self.rank if finding.rank is None else finding.rank
             for annotate in self.annotators:
                 with self.guard("adding detail to a finding"):
@@ -193,7 +196,7 @@ class Session:
             except (OSError, InputError) as error:
                 self.warn(f"the capsule was not saved: {getattr(error, 'strerror', None) or error}")
             else:
-                finding.capsule = folder
+                finding.capsule = display_path(folder)
 
     def _debug(self) -> None:
         if self.debugger and self._latest:

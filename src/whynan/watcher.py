@@ -11,6 +11,7 @@ from whynan import frameworks
 from whynan.frameworks import Adapter
 from whynan.imports import when_imported
 from whynan.session import Session, Stop
+from whynan.stacks import redirect_warnings
 
 active: Watcher | None = None
 
@@ -27,6 +28,7 @@ class Watcher:
         global active
         active = self
         self._cancels = [when_imported(name, functools.partial(self._attach, name)) for name in _watchable()]
+        self._cancels.append(redirect_warnings())
 
     def finish(self, error: BaseException | None) -> None:
         """Let the adapters make their last checks. The latest to load goes first, as it builds on the others."""

@@ -1,6 +1,7 @@
 """Each cause, in the many ways that people write it."""
 
 import pytest
+
 from on_torch.scenarios import one_loss, program
 from support.inprocess import watch_script
 

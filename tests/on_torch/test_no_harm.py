@@ -5,11 +5,11 @@ import weakref
 
 import pytest
 import torch
-from on_torch.scenarios import program
-from support.inprocess import run_script, watch_script
 from torch import nn
 
 import whynan
+from on_torch.scenarios import program
+from support.inprocess import run_script, watch_script
 
 HEALTHY = {
     "labels masked before the loss": """

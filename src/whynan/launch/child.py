@@ -12,7 +12,7 @@ from types import TracebackType
 
 from whynan.finding import Report
 from whynan.session import Options, Session
-from whynan.source import is_own_file
+from whynan.stacks import hide_own_frames
 from whynan.storage import write_json
 from whynan.watcher import Watcher
 
@@ -55,7 +55,7 @@ class _Child:
         self._session.report = Report(steps=self._session.steps, watched=self._session.report.watched)
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        self._print_exception(kind, error, _hide_own_frames(error))
+        self._print_exception(kind, error, hide_own_frames(error))
         self._finish(error)
 
     def _on_exit(self) -> None:
@@ -65,20 +65,3 @@ class _Child:
         if not self._finished:
             self._finished = True
             self._watcher.finish(error)
-
-
-def _hide_own_frames(error: BaseException) -> TracebackType | None:
-    """Unlink whynan's wrappers, so that the traceback reads as it does without whynan."""
-    kept: list[TracebackType] = []
-    entry = error.__traceback__
-    while entry is not None:
-        if not is_own_file(entry.tb_frame.f_code.co_filename):
-            kept.append(entry)
-        elif len(kept) >= 2 and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
-            del kept[-2:]  # the detour by which a PyTorch function reaches a mode, which then calls it again
-        entry = entry.tb_next
-    head = None
-    for entry in reversed(kept):
-        entry.tb_next, head = head, entry
-    error.__traceback__ = head
-    return head

@@ -26,5 +26,7 @@ def debug(diagnosis: Diagnosis) -> None:
     )
     frame = user_frame()
     scope = {**frame.f_globals, **frame.f_locals} if frame else {}
-    debugger = pdb.Pdb(stdout=sys.stderr)
-    debugger.run("pass", scope | evidence)
+    debugger = pdb.Pdb(stdout=sys.stderr, nosigint=True)
+    debugger.reset()
+    # Not `set_trace`: tracing is off while an adapter's own trace function runs.
+    exec("interact()", scope | evidence | {"interact": lambda: debugger.interaction(sys._getframe(1), None)})

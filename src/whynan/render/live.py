@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TextIO
 
 from whynan.finding import Finding, Report
@@ -9,8 +10,9 @@ from whynan.render.text import printable
 
 
 class LivePrinter:
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: TextIO, show: Callable[[Finding], None] | None = None) -> None:
         self._file = file
+        self._display = show or self._print
         self._shown: set[object] = set()
 
     def update(self, report: Report) -> None:
@@ -28,10 +30,13 @@ class LivePrinter:
     def _show(self, finding: Finding) -> None:
         key = (finding.cause, finding.op, finding.location, finding.action == "stop")
         if key not in self._shown:
-            from whynan.render.terminal import print_finding
-
             self._shown.add(key)
-            print_finding(finding, self._file)
+            self._display(finding)
+
+    def _print(self, finding: Finding) -> None:
+        from whynan.render.terminal import print_finding
+
+        print_finding(finding, self._file)
 
 
 _DONE = {"skip": "skipped", "sanitize": "sanitized", "rollback": "rolled back from", "continue": "went on past"}

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode"]
@@ -30,7 +29,9 @@ _pop_mode = torch._C._pop_torch_function_stack
 def add_mode(mode: TorchFunctionMode) -> None:
     """Put `mode` beneath the user's modes, whose `with` blocks pop whatever is on top."""
     others = [_pop_mode() for _ in range(_mode_count())][::-1]
-    others.insert(int(bool(others) and isinstance(others[0], DeviceContext)), mode)  # that one insists on the bottom
+    # The mode of `set_default_device` insists on the very bottom, unlike that of `with torch.device(...)`.
+    default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None) if others else None
+    others.insert(int(bool(others) and others[0] is default_device), mode)
     for other in others:
         _push_mode(other)
 

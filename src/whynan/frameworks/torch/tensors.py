@@ -68,7 +68,9 @@ def has_nan(tensor: torch.Tensor) -> bool:
     return not is_finite(tensor) and bool(stored_values(tensor.detach()).isnan().any())
 
 
-def norms(tensors: Sequence[torch.Tensor], extra: Callable[[torch.Tensor], torch.Tensor] | None = None) -> list[float]:
+def norms(
+    tensors: Sequence[torch.Tensor], extra: Callable[[torch.Tensor], list[torch.Tensor]] | None = None
+) -> list[float]:
     """Each tensor's norm, in one read from the device. It is finite exactly when the tensor is.
 
     `extra` computes more numbers from the norms while they are still on the device. They come last.
@@ -77,7 +79,7 @@ def norms(tensors: Sequence[torch.Tensor], extra: Callable[[torch.Tensor], torch
         return []
     with torch.set_grad_enabled(False):
         stacked = _stacked_norms(tensors)
-        found = (torch.cat([stacked, extra(stacked)]) if extra else stacked).tolist()
+        found = (torch.cat([stacked, *extra(stacked)]) if extra else stacked).tolist()
         if not math.isfinite(sum(found)):
             for position, tensor in enumerate(tensors):
                 found[position] = found[position] if math.isfinite(found[position]) else _exact_norm(tensor)

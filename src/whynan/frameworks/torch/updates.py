@@ -152,14 +152,18 @@ class Updates:
         unread = weights if check.is_first or self._weights_are_due() else []
         tensors = [*losses, *gradients, *tape.statistics]
         watched, vote = len(tensors), check.ranks and check.ranks.any_not_finite
-        found = norms([*tensors, *unread] or weights[:1], vote and (lambda stacked: vote(stacked[:watched])))
+
+        def extra(stacked: torch.Tensor) -> list[torch.Tensor]:
+            signed = [loss.real.reshape(1).to(stacked.device) for loss in losses[-1:] if type(loss) is torch.Tensor]
+            return [*signed, vote(stacked[:watched])] if vote else signed
+
+        found = norms([*tensors, *unread] or weights[:1], extra)
         if unread:
             self._weight_norms[owner], check.read_weights = found[watched : watched + len(unread)], True
         check.gradient_norms = found[len(losses) : len(losses) + len(gradients)]
-        if len(losses) == 1 and losses[0].is_cpu:
-            check.loss = losses[0].real.item()  # with its sign
-        elif losses:
-            check.loss = sum(found[: len(losses)]) / len(losses)
+        if losses:
+            sign = found[watched + len(unread)] if type(losses[-1]) is torch.Tensor else 1.0
+            check.loss = math.copysign(sum(found[: len(losses)]) / len(losses), sign)
         if not math.isfinite(sum(found[:watched])):
             parts = found[: len(losses)], found[watched - len(tape.statistics) : watched], check.gradient_norms
             failing = (name for name, part in zip(SYMPTOMS, parts, strict=True) if not all(map(math.isfinite, part)))
