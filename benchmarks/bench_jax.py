@@ -17,7 +17,7 @@ from jax.experimental import checkify
 import harness
 import whynan
 
-_ROUNDS, _WARMUP = 9, 4
+_ROUNDS, _WARMUP = 7, 4
 
 
 class Mlp(nn.Module):
@@ -97,9 +97,9 @@ def compare(name: str, model: nn.Module, shape: tuple[int, ...], steps: int, don
 
 def run() -> Iterator[harness.Timing]:
     yield from compare("Flax tiny MLP, jitted", Mlp(64), (32, 64), steps=200, donate=False)
-    yield from compare("Flax MLP, jitted", Mlp(512), (256, 256), steps=15, donate=False)
-    yield from compare("Flax MLP, jitted, donated state", Mlp(512), (256, 256), steps=15, donate=True)
-    yield from compare("Flax transformer, jitted, donated state", Transformer(), (8, 64, 32), steps=8, donate=True)
+    yield from compare("Flax MLP, jitted", Mlp(512), (256, 256), steps=12, donate=False)
+    yield from compare("Flax MLP, jitted, donated state", Mlp(512), (256, 256), steps=12, donate=True)
+    yield from compare("Flax transformer, jitted, donated state", Transformer(), (8, 64, 32), steps=6, donate=True)
 
 
 if __name__ == "__main__":
