@@ -211,7 +211,7 @@ def _is_numeric(slot: Slot) -> bool:
 
 
 def _phases(nodes: list[Node], candidates: list[Candidate], asks_of_weights: bool) -> dict[Node, Phase]:
-    """Whatever a loss, an output or a gradient is computed from is forward, as are moving averages. The rest updates."""
+    """Whatever a loss, an output or a gradient is computed from is forward; the rest is the update."""
     forward = ancestors(slot for kind, slot, _ in candidates if kind != "weight")
     forward |= ancestors(slot for node in nodes if node.site.backward for slot in node.inputs)
     phases: dict[Node, Phase] = {}
