@@ -112,7 +112,8 @@ def bad_batches() -> Iterator[str]:
     with whynan.watch(on_nan="skip") as run:
         watched = seconds(lambda: fit(20))
     assert run.findings[0].count == 20
-    yield f"| 400 convnet steps under `skip`, 5% corrupt | {clean:.1f} s, clean | {watched:.1f} s | {watched / clean:.3f} |"
+    name = "400 convnet steps under `skip`, 5% of them corrupt"
+    yield f"| {name} | {clean:.1f} s, clean | {watched:.1f} s | {watched / clean:.3f} |"
 
 
 def rows() -> Iterator[str]:

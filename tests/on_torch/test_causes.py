@@ -72,7 +72,8 @@ LOSSES = [
 
 def assert_blames_the_mark(watched, cause, phase, step):
     finding = watched.finding
-    assert (finding.cause, finding.phase, finding.step) == (cause, phase or finding.phase, step), watched.stderr
+    expected = (cause, phase or finding.phase, finding.step if step is None else step)
+    assert (finding.cause, finding.phase, finding.step) == expected, watched.stderr
     assert watched.line.endswith("# here"), watched.stderr
 
 
@@ -239,6 +240,78 @@ PROGRAMS = {
             state = out.detach() / float(i != 2)  # here
             return out.square().mean()
         fit(loss_of)
+    """),
+    "a codebook that is updated inside the model": ("divide-by-zero", None, 3, """
+        class Quantizer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.net = model
+                self.register_buffer("codes", torch.ones(3))
+            def forward(self, x, used):
+                out = self.net(x)
+                loss = (out - self.codes).square().mean()
+                with torch.no_grad():
+                    self.codes.copy_((out.sum(0) * used) / used)  # here
+                return loss
+        quantizer = Quantizer()
+        fit(lambda i: quantizer(X[i], torch.tensor(float(i != 3))))
+    """),
+    "a memory that is read many steps later": ("divide-by-zero", None, 2, """
+        memory = torch.zeros(20_000, 4)
+        def loss_of(i):
+            x = X[i, 0] * (i != 2)
+            memory[i] = x / x.norm()  # here
+            return model(memory[i - 3]).sum()
+        fit(loss_of)
+    """),
+    "the fast path of a Transformer layer": ("fully-masked", FORWARD, 0, """
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+        padding = torch.arange(8) >= torch.tensor([8, 3, 0, 8, 2, 7])[:, None]
+        with torch.no_grad():
+            layer(X, src_key_padding_mask=padding)  # here
+    """),
+    "a negative running variance": ("out-of-domain", None, 0, """
+        norm = nn.BatchNorm1d(4).eval()
+        norm.running_var[1] = -1
+        norm(X[0])  # here
+    """),
+    "weight normalisation of a pruned row": ("divide-by-zero", FORWARD, 0, """
+        model[0].weight.data[2] = 0
+        nn.utils.parametrizations.weight_norm(model[0])
+        fit(lambda i: model(X[i]).sum())  # here
+    """),
+    "a recurrence that explodes within one step": ("overflow", None, 3, """
+        rnn = nn.RNN(4, 4, nonlinearity="relu")
+        rnn.weight_hh_l0.data = 3 * torch.eye(4)
+        fit(lambda i: rnn(X[i].abs().repeat(20 if i == 3 else 1, 1))[0].mean().log1p(), rnn)  # here
+    """),
+    "gradients that are never cleared": ("divergence", None, None, """
+        model[1] = nn.Identity()
+        optimizer = torch.optim.SGD(model.parameters(), 0.3)
+        for i in range(600):
+            F.mse_loss(model(X[i % 6]), Y[i % 6]).backward()  # here
+            optimizer.step()
+    """),
+    "a float16 model that diverges late": ("divergence", None, None, """
+        net = nn.Linear(4, 3).half()
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        def loss_of(i):
+            optimizer.param_groups[0]["lr"] *= 1.03
+            return F.mse_loss(net(X[i].half()), Y[i].half())  # here
+        fit(loss_of, net, optimizer, steps=400)
+    """),
+    "a log-variance that runs away": ("divergence", None, None, """
+        def loss_of(i):
+            out = model(X[i])
+            return (out.exp() - out * 50).mean() + (out - Y[i]).square().mean()  # here
+        fit(loss_of, optimizer=torch.optim.SGD(model.parameters(), 0.3), steps=60)
+    """),
+    "a learning rate that is NaN": ("bad-input", "update", 3, """
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for i in range(6):
+            optimizer.param_groups[0]["lr"] = math.nan if i == 3 else 0.1
+            model(X[i]).sum().backward()
+            optimizer.step()  # here
     """),
     "reentrant checkpoint with dropout": ("singular-gradient", BACKWARD, 3, """
         from torch.utils.checkpoint import checkpoint

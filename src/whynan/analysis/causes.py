@@ -80,7 +80,7 @@ def fully_masked(birth: Birth) -> Verdict | None:
     op, scores = birth.op, birth.array(0)
     what = "a softmax over a row that is all -inf"
     if op.name in SOFTMAXES and scores is not None and scores.ndim:
-        rows = np.all(scores == -np.inf, axis=_axes(op, default=-1))
+        rows = np.asarray(np.all(scores == -np.inf, axis=_axes(op, default=-1)))
         if rows.any():
             row = f"row {show_index(first(rows))}" if rows.ndim else "the only row"
             why = f"every score in {row} is -inf, so there is nothing to normalise. {_rows(rows)}"
@@ -232,6 +232,11 @@ def out_of_domain(birth: Birth) -> Verdict | None:
             )
             why = f"index {index} is outside an axis of length {extent}, and such a read is filled with NaN."
             return Verdict("out-of-domain", "an index that is out of range", why)
+    variance = birth.array(len(birth.op.inputs) - 1) if name == "batch_norm" else None
+    source = birth.op.operands[-1].source if variance is not None else None
+    if variance is not None and source and source.role == "buffer" and (variance < 0).any():
+        why = f"the running variance `{source.name}` holds {show(float(variance.min()))}, which has no square root."
+        return Verdict("out-of-domain", "a negative variance", why)
     if name in ("logdet", "cholesky") and math.isnan(birth.result):
         return Verdict("out-of-domain", f"{name} of a matrix outside its domain", "it is not positive definite.")
     return None

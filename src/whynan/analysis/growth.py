@@ -59,8 +59,8 @@ def trend(history: History, growth: Growth | None) -> Trend | None:
         gradient_norm=[_plain(stats.gradient_norm) for stats in entries],
         weight_norm=[_plain(stats.weight_norm) for stats in entries],
         learning_rate=[_plain(stats.learning_rate) for stats in entries],
-        onset=growth and growth.onset,
-        leader=growth and growth.leader,
+        onset=growth.onset if growth else None,
+        leader=growth.leader if growth else None,
     )
 
 

@@ -51,7 +51,8 @@ def limits(dtype: str) -> Any:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(getattr(ml_dtypes, dtype)) if hasattr(ml_dtypes, dtype) else np.finfo("float64")
+    finfo: Any = ml_dtypes.finfo
+    return finfo(getattr(ml_dtypes, dtype)) if hasattr(ml_dtypes, dtype) else np.finfo("float64")
 
 
 def peak(array: Array | float) -> float:

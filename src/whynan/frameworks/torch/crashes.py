@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dis
+import functools
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,17 +54,23 @@ def _rejected_arguments(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]
     spoiled = [tensor for tensor in tensors_in((args, kwargs)) if is_readable(tensor) and not is_finite(tensor)]
     if not spoiled:
         return []
-    for heal in (lambda t: t.nan_to_num(0.5, 1.0, 0.0), _identity_like):
+    for heal in (_inside_unit_range, _identity_like):
         with plain_pytorch():
-            args_now, kwargs_now = map_nested(
-                (args, kwargs or {}), torch.Tensor, lambda t, heal=heal: heal(t) if not is_finite(t) else t.clone()
-            )
+            args_now, kwargs_now = map_nested((args, kwargs or {}), torch.Tensor, functools.partial(_healed, heal))
             try:
                 func(*args_now, **kwargs_now)
             except Exception:
                 continue
         return spoiled
     return []
+
+
+def _healed(heal: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if is_finite(tensor) else heal(tensor)
+
+
+def _inside_unit_range(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.nan_to_num(0.5, 1.0, 0.0)
 
 
 def _identity_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -35,6 +35,8 @@ class Evaluation:
             return
         with private.functions_unhooked():
             if not tape.awaits_backward():
+                if tape.stored and all(contents.is_cpu for _, contents in tape.stored):  # elsewhere it is a wait
+                    self._monitor.origins.explain_stores(tape, norms([contents for _, contents in tape.stored]))
                 recorder.cut()
 
     def after_model(self, recorder: Recorder, module: torch.nn.Module, result: Any) -> None:

@@ -18,7 +18,7 @@ from whynan.frameworks.torch.ranks import own_rank
 from whynan.frameworks.torch.recorder import Recorder, updated_statistics, written_tensors
 from whynan.frameworks.torch.recovery import Recovery
 from whynan.frameworks.torch.sites import Site
-from whynan.frameworks.torch.tensors import PLAIN, has_graph, is_trainable, tensors_in
+from whynan.frameworks.torch.tensors import PLAIN, has_graph, is_readable, is_trainable, tensors_in
 from whynan.frameworks.torch.trips import Trips
 from whynan.frameworks.torch.updates import Updates
 from whynan.session import Guard, Session
@@ -117,6 +117,8 @@ class Monitor:
                     tape = recorder.tape
                 if kind & kinds.NORMALIZES:
                     tape.statistics.append(target)
+                elif not base.requires_grad and is_readable(base):
+                    self.origins.note_store(tape, base, target, args)
                 if kind & kinds.SWAPS_DATA:
                     tape.save_before_swap(target)
                 else:

@@ -32,12 +32,14 @@ from whynan.trace import Source
 _CHECKS_A_STEP = 50_000
 _MAX_SITES = 50_000
 _MAX_DIAGNOSES = 64
+_MAX_STORES = 256
+_MAX_STORED_ELEMENTS = 2**16
 _MAX_COPY_BYTES = 64 * 2**20
 
 
 @dataclass
 class _Note:
-    site: Site
+    site: Site | None
     origin: Finding | None = None
     deliberate: bool = False
     unwritten: bool = False
@@ -52,6 +54,7 @@ class Origins:
         self._new_sites: set[int] = set()
         self._checks_left = _CHECKS_A_STEP
         self._diagnoses: dict[int, Finding] = {}
+        self._stores_explained = 0
         self._overwritten: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def is_fresh(self, site: Site) -> bool:
@@ -128,6 +131,26 @@ class Origins:
             self._diagnoses[key].phase = "input"
         finding = self._diagnoses.get(key)
         return finding if finding and finding.op else None
+
+    def note_store(self, tape: Tape, base: torch.Tensor, target: torch.Tensor, args: Any) -> None:
+        """A step writes to state that outlives it. Of a large one, such as a replay memory, read only the new part."""
+        candidates = (target, *tensors_in(args[-1:]))
+        contents = next((t for t in candidates if t.numel() <= _MAX_STORED_ELEMENTS and is_readable(t)), None)
+        if contents is not None and has_storage(base) and len(tape.stored) < _MAX_STORES and not self._note_on(base):
+            tape.stored.append((base, contents.detach()))
+
+    def explain_stores(self, tape: Tape, sizes: list[float]) -> None:
+        """Diagnose what the step has just stored, if that is NaN. It is no symptom until something reads it."""
+        for (base, _), size in zip(tape.stored, sizes, strict=True):
+            if math.isfinite(size) or self._note_on(base) or self._stores_explained >= _MAX_DIAGNOSES:
+                continue
+            from whynan.frameworks.torch.failure import Failure
+
+            self._stores_explained += 1
+            failure = Failure(tape, self.recall, [("output", base, None)])
+            seen = Finding("unknown", "", step=tape.step)
+            finding = self._session.examine(failure.trace, seen, with_fixes=False).finding
+            self._remember(base, _Note(None, finding if finding.op else None))
 
     def _remember(self, tensor: torch.Tensor, note: _Note) -> None:
         self._notes[private.storage_key(tensor)] = StorageWeakRef(tensor.untyped_storage()), note

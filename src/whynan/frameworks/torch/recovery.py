@@ -125,7 +125,7 @@ class Recovery:
             if redone is None:
                 return None
             marks = [instruction for instruction in trace.program.instructions if instruction.symptom]
-            new = {
+            new: dict[tuple[str, int], torch.Tensor] = {
                 (key, mark.attrs[key]): torch.from_numpy(redone.arrays[symptom.value])
                 for mark, symptom in zip(marks, trace.symptoms, strict=True)
                 for key in ("weight", "written")
@@ -172,8 +172,9 @@ class Recovery:
         self._checkpoints[1:] = [checkpoint for checkpoint in self._checkpoints[1:] if checkpoint.step <= onset]
         checkpoint = self._checkpoints[-1]
         self._buffers.clear()
-        for snapshot in (*checkpoint.states, checkpoint.buffers):
+        for snapshot in checkpoint.states:
             snapshot.restore()
+        checkpoint.buffers.restore()
         session.history.forget_from(checkpoint.step + 1)
         self._rollbacks += 1
         return (

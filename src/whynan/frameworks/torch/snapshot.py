@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -43,7 +44,7 @@ class BufferSnapshot:
 
     def __init__(self, roots: Iterable[torch.nn.Module], *, on_cpu: bool = False) -> None:
         tables = [private.buffer_table(module) for root in roots for module in root.modules()]
-        self._buffers = [
+        self._buffers: list[tuple[dict[str, Any], str, torch.Tensor, _Copy]] = [
             (table, name, buffer, _Copy(buffer, on_cpu))
             for table in tables
             for name, buffer in table.items()

@@ -57,6 +57,7 @@ class Tape:
         self.losses: list[tuple[Any, torch.Tensor]] = []  # each as it stands in the calls, and its value
         self.gradients: list[tuple[Any, torch.Tensor]] = []  # the results of the latest `autograd.grad`
         self.statistics: list[torch.Tensor] = []  # running statistics that were updated
+        self.stored: list[tuple[torch.Tensor, torch.Tensor]] = []  # outside state that was written, and what went in
         self.backwards = 0
         self.model_calls = 0
         self.swaps: list[tuple[torch.Tensor, torch.Tensor]] = []  # each tensor whose `.data` was set, and its old one

@@ -57,6 +57,8 @@ def is_finite(tensor: torch.Tensor) -> bool:
     """A sum reads memory many times faster than `isfinite`, but can overflow, so a hit is confirmed."""
     if not is_float(tensor):
         return True
+    if type(tensor) is torch.Tensor and tensor.dtype in _WIDE and has_storage(tensor) and not tensor.requires_grad:
+        return math.isfinite(tensor.sum().item()) or bool(torch.isfinite(tensor).all())
     values = stored_values(tensor.detach())
     if values.element_size() == 1:
         values = values.float()
@@ -135,11 +137,9 @@ def tensors_in(item: Any) -> Iterator[torch.Tensor]:
 
 def map_nested(item: Any, kinds: type | tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
     """A copy of nested lists, tuples and dicts, with each item of the given kinds converted."""
-    if isinstance(item, kinds):
-        return convert(item)
     kind = type(item)
     if kind is tuple or kind is list:
-        return kind([map_nested(part, kinds, convert) for part in item])
+        return kind([part if type(part) in _NUMBERS else map_nested(part, kinds, convert) for part in item])
     if kind is dict:
-        return {key: map_nested(part, kinds, convert) for key, part in item.items()}
-    return item
+        return {key: map_nested(part, kinds, convert) for key, part in item.items()} if item else {}
+    return convert(item) if isinstance(item, kinds) else item

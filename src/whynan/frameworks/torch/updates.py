@@ -157,12 +157,14 @@ class Updates:
             signed = [loss.real.reshape(1).to(stacked.device) for loss in losses[-1:] if type(loss) is torch.Tensor]
             return [*signed, vote(stacked[:watched])] if vote else signed
 
-        found = norms([*tensors, *unread] or weights[:1], extra)
+        stored = [contents for _, contents in tape.stored]
+        found = norms([*tensors, *unread, *stored] or weights[:1], extra)
+        rest = watched + len(unread)
         if unread:
-            self._weight_norms[owner], check.read_weights = found[watched : watched + len(unread)], True
+            self._weight_norms[owner], check.read_weights = found[watched:rest], True
         check.gradient_norms = found[len(losses) : len(losses) + len(gradients)]
         if losses:
-            sign = found[watched + len(unread)] if type(losses[-1]) is torch.Tensor else 1.0
+            sign = found[rest + len(stored)] if type(losses[-1]) is torch.Tensor else 1.0
             check.loss = math.copysign(sum(found[: len(losses)]) / len(losses), sign)
         if not math.isfinite(sum(found[:watched])):
             parts = found[: len(losses)], found[watched - len(tape.statistics) : watched], check.gradient_norms
@@ -171,6 +173,8 @@ class Updates:
         if check.ranks and found[-1]:
             symptoms = set(check.ranks.gather(check.symptom).values())
             check.symptom = next((symptom for symptom in SYMPTOMS if symptom in symptoms), None)
+        if stored and not check.symptom:
+            self._monitor.origins.explain_stores(tape, found[rest : rest + len(stored)])
         if check.symptom and not unread and not (check.only_gradients and self.under_scaler):
             self._weight_norms[owner], check.read_weights = norms(weights), True
         return check
