@@ -27,21 +27,33 @@ def merge(reports: Sequence[Report]) -> Report:
 
 
 def _merge_findings(findings: list[Finding]) -> list[Finding]:
+    """Ranks that could not confer each tell their own story. One that found nothing only echoes another's."""
     explained = {finding.step for finding in findings if finding.cause != "unknown" and finding.rank is not None}
-    echoes = [f for f in findings if f.cause == "unknown" and f.rank is not None and f.step in explained]
-    merged: dict[object, Finding] = {}
+    echoes, by_origin = [], dict[object, list[Finding]]()
     for finding in sorted(findings, key=lambda finding: (finding.step or 0, finding.rank or 0, not finding.capsule)):
-        if any(finding is echo for echo in echoes):
-            continue
-        origin = (finding.cause, finding.op, finding.location)
-        first = merged.get(origin, finding)
+        if finding.cause == "unknown" and finding.op is None and finding.rank is not None and finding.step in explained:
+            echoes.append(finding)
+        else:
+            by_origin.setdefault((finding.cause, finding.op, finding.location), []).append(finding)
+    return [_combine(same, echoes) for same in by_origin.values()]
+
+
+def _combine(same: list[Finding], echoes: list[Finding]) -> Finding:
+    first = same[0]
+    counts: dict[object, int] = {}
+    for position, finding in enumerate(same):
         # Ranks that fail in the same step each count the same failures.
-        same_failures = first is finding or (first.rank is not None and first.step == finding.step)
-        received = {echo.rank for echo in echoes if echo.step == first.step and echo.rank is not None}
-        merged[origin] = dataclasses.replace(
-            first,
-            count=max(first.count, finding.count) if same_failures else first.count + finding.count,
-            action="stop" if finding.action == "stop" else first.action,
-            received_by=sorted({*first.received_by, *received}),
-        )
-    return list(merged.values())
+        failures = position if finding.rank is None else ("step", finding.step)
+        counts[failures] = max(counts.get(failures, 0), finding.count)
+    received = {echo.rank for echo in echoes if echo.step == first.step and echo.rank is not None}
+    ranks = sorted({finding.rank for finding in same if finding.rank is not None})
+    seen_by = [f"ranks {', '.join(map(str, ranks))} each reported it."] if len(ranks) > 1 else []
+    return dataclasses.replace(
+        first,
+        rank=None if seen_by and first.op is None else first.rank,
+        count=sum(counts.values()),
+        action="stop" if any(finding.action == "stop" for finding in same) else first.action,
+        received_by=sorted({*first.received_by, *received}),
+        notes=first.notes + seen_by,
+        capsule=next((finding.capsule for finding in same if finding.capsule), None),
+    )

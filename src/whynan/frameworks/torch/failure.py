@@ -73,7 +73,7 @@ class Failure:
         return source, self.recall(tensor, source)
 
     def trace(self) -> ProgramTrace:
-        capture, replay = Capture(self._describe), self.replay
+        capture, replay = Capture(self._describe, self.names.path), self.replay
         notes = ["the step began before the last update, so it was run again with newer weights."] * (
             replay.tapes[0].step != self.tape.step
         )
@@ -100,6 +100,8 @@ class Failure:
             if not any(instruction.symptom for instruction in capture.program.instructions):
                 raise ReplayError(reason)
             notes += [f"{reason}. What depends on it was left out."] * bool(call.outputs or call.kind & kinds.BACKWARD)
+        if not any(instruction.symptom for instruction in capture.program.instructions) and self.marks:
+            raise ReplayError("a part of it was not recorded")
         assign_phases(capture.program, capture.outside_model, self.tape.step)
         capture.note_shapes([tensor for _, tensor, _ in self.names.tensors] + self.weights)
         capture.program.prune()
@@ -118,6 +120,7 @@ class Failure:
             step=self.replay.tapes[0].step if earlier else None,
             attrs={"call": position},
             in_model=call.module is not None or bool(call.kind & kinds.OPAQUE),
+            runs_modules=bool(call.kind & (kinds.OPAQUE | kinds.BACKWARD)),
             keeps_graph=bool(call.kind & kinds.BACKWARD and call.kwargs and call.kwargs.get("create_graph")),
         )
 

@@ -74,7 +74,7 @@ def classify(func: Any) -> int:
     if getattr(func, "__name__", "") == "__set__":
         return _SETTERS.get(name, IGNORED)
     if module.startswith("torch.distributed") or "c10d" in module or "c10d" in getattr(func, "namespace", ""):
-        return COLLECTIVE | (RECEIVES if re.search("gather|scatter|recv|broadcast|all_to_all", name) else 0)
+        return COLLECTIVE | (RECEIVES if re.search("all_reduce|gather|scatter|recv|broadcast|all_to_all", name) else 0)
     if name == "grad" and module == "torch.autograd":
         return BACKWARD
     flags = sum(flag for flag, names in _NAMES.items() if name in names)

@@ -14,6 +14,7 @@ from whynan.frameworks.torch.evaluation import Evaluation
 from whynan.frameworks.torch.hand_updates import HandUpdates
 from whynan.frameworks.torch.losses import Losses
 from whynan.frameworks.torch.origins import Origins
+from whynan.frameworks.torch.parallel.collectives import keep_received
 from whynan.frameworks.torch.ranks import own_rank
 from whynan.frameworks.torch.recorder import Recorder, updated_statistics, written_tensors
 from whynan.frameworks.torch.recovery import Recovery
@@ -147,9 +148,10 @@ class Monitor:
         if kind & kinds.BACKWARD:
             self.announce()
         elif kind & kinds.RECEIVES:
-            for tensor in tensors_in(args[:1]):  # no replay can make it again, so it counts as outside data
-                recorder.tape.made.pop(id(tensor), None)
-                self.origins.forget(tensor)
+            with self.working(recorder, "recording a collective"):
+                keep_received(recorder.tape, recorder.module is not None, args, kwargs, site)
+                for tensor in tensors_in(args[:1]):
+                    self.origins.forget(tensor)
             return
         elif not args or type(args[0]) not in PLAIN:
             return

@@ -34,7 +34,7 @@ def export(trace: ProgramTrace) -> tuple[dict[str, Any], list[Stored], dict[str,
     positions = {instruction: position for position, instruction in enumerate(program.instructions)}
 
     def store(key: str, tensor: torch.Tensor) -> str:
-        tensors[key] = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        tensors[key] = tensor.detach().to("cpu", copy=True).contiguous().reshape(-1).view(torch.uint8).numpy()
         return key
 
     def describe_input(slot: int, given: Input) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from whynan.frameworks.torch import kinds, private, randomness
+from whynan.frameworks.torch.parallel.wrappers import unwrapped
 from whynan.frameworks.torch.sandbox import Sandbox, WithStandIns
 from whynan.frameworks.torch.tape import Call, Made, Tape
 from whynan.frameworks.torch.tensors import (
@@ -84,7 +85,7 @@ class Replay:
     @contextlib.contextmanager
     def playing(self, sandbox: Sandbox) -> Iterator[Player]:
         gradients = [(weight, weight.grad) for weight in self.weights]
-        with plain_pytorch():
+        with plain_pytorch(), unwrapped(root for tape in self.tapes for root in tape.roots.values()):
             try:
                 for weight, _ in gradients:
                     weight.grad = None  # code that is run as a whole can reach the real parameters
@@ -182,6 +183,8 @@ class Player:
         if isinstance(item, torch.Tensor):
             return self.stand_in(item)
         if id(item) not in self._results:
+            if not isinstance(item(), torch.Tensor | None):
+                return item  # the program's own weak reference, such as DDP passes to its Function
             raise _Missing
         return self._results[id(item)]
 

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from whynan.finding import Location
 from whynan.frameworks.torch import private, randomness
+from whynan.frameworks.torch.parallel.collectives import act_alone
 from whynan.frameworks.torch.program import Input, Instruction, Program, Ref, op_name, written_arguments
-from whynan.frameworks.torch.sites import locations, site_of
+from whynan.frameworks.torch.sites import SHARDING, locations, running_module, site_of
 from whynan.frameworks.torch.tensors import PLAIN, has_storage, is_finite, is_float, map_nested, tensors_in, window
 from whynan.trace import ReplayError, Source, SymptomKind
 
@@ -38,6 +39,7 @@ class Sandbox(private.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.has_guessed = False  # at what the other processes sent
         self._own: dict[int, object] = {}  # each value keeps its key from being given to another storage
         self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -56,7 +58,11 @@ class Sandbox(private.TorchDispatchMode):
         if any(kind not in PLAIN for kind in types):
             return NotImplemented  # a subclass comes back here with the plain tensors inside it
         if "c10d" in func.namespace:
-            raise ReplayError(f"it calls {func}, which would wait for the other processes")
+            if site_of(sys._getframe(1)) is SHARDING:
+                raise ReplayError("it needs weights that FSDP has freed")
+            self.has_guessed = True
+            with self:
+                return act_alone(func, args)
         kwargs = kwargs or {}
         with private.functions_unhooked():
             for tensor in tensors_in(written_arguments(func, args, kwargs)):
@@ -82,14 +88,16 @@ class Context:
     step: int | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
     in_model: bool = False
+    runs_modules: bool = False  # Python that was not recorded, and may call modules of its own
     keeps_graph: bool = False  # a backward pass with create_graph
 
 
 class Capture(Sandbox):
     """Writes down a `Program`. `describe` tells what an outside tensor is, and whether it was never written."""
 
-    def __init__(self, describe: Callable[[torch.Tensor], tuple[Source, bool]]) -> None:
+    def __init__(self, describe: Callable[[torch.Tensor], tuple[Source, bool]], path_of: Callable[[Any], str | None]):
         super().__init__()
+        self._path_of = path_of
         self.program = Program()
         self.context = Context()
         self.outside_model: set[Instruction] = set()
@@ -155,6 +163,8 @@ class Capture(Sandbox):
         own_line, library = locations(site_of(sys._getframe(1)))
         instruction = Instruction(func, [], module=context.module, step=context.step, attrs=dict(context.attrs))
         instruction.location = own_line or context.location
+        if self.has_guessed:
+            instruction.attrs["guessed"] = True
         instruction.library = library if own_line or library else context.library
         recomputing = torch.is_grad_enabled() and not context.keeps_graph  # a checkpoint runs its forward again
         if node is not None and not recomputing:
@@ -166,6 +176,8 @@ class Capture(Sandbox):
                     instruction.location, instruction.library = forward.location, library or forward.library
                 if forward.op is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
                     instruction.forward = forward
+        elif context.runs_modules:
+            instruction.module = self._path_of(running_module(sys._getframe(1))) or context.module
         number = private.next_sequence_number()
         differentiable = number != self._next_number
         self._by_sequence_number.update(dict.fromkeys(range(self._next_number, number), instruction))

@@ -27,6 +27,7 @@ _THIN_LAYERS = tuple(
                  "functional.", "nn/functional.", "nn/modules/", "utils/", "autograd/", "nn/parallel/")
 )  # fmt: skip
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)\.|^module\.")
+_THIN_KERAS = re.compile(r"keras[/\\]src[/\\](?:backend[/\\]torch|ops)[/\\]")
 _owners: dict[str, int] = {}
 
 
@@ -35,7 +36,7 @@ def _owner(filename: str) -> int:
         owner = _BOUNDARY
     elif filename.startswith(os.path.join(_TORCH, "distributed", "fsdp", "_")):
         owner = _SHARDING
-    elif is_own_file(filename) or filename.startswith((*_THIN_LAYERS, "<frozen")):
+    elif is_own_file(filename) or filename.startswith((*_THIN_LAYERS, "<frozen")) or _THIN_KERAS.search(filename):
         owner = _PLUMBING
     else:
         owner = _USER if is_user_file(filename) and not filename.startswith(_TORCH) else _LIBRARY
@@ -65,6 +66,15 @@ def site_of(frame: FrameType | None) -> Site:
     return None, 0, library, library_offset
 
 
+def running_module(frame: FrameType | None) -> torch.nn.Module | None:
+    """The innermost module that a replayed call has entered."""
+    while frame is not None and frame.f_code.co_filename != _REPLAY:
+        if frame.f_code.co_name == private.MODULE_CALL:
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None
+
+
 def locations(site: Site | Location | None) -> tuple[Location | None, Location | None]:
     """The user's line and the library's."""
     if site is None or isinstance(site, Location):
@@ -86,10 +96,12 @@ class ModuleNames:
                     self._add(module, _WRAPPERS.sub("", f"{path}.").rstrip("."))
 
     def _add(self, module: torch.nn.Module, path: str) -> None:
-        self._paths[id(module)] = path
+        is_keras_layer = hasattr(module, "_torch_params") and hasattr(module, "path")
+        self._paths[id(module)] = (module.path or module.name) if is_keras_layer else path
         self.modules.append(module)
         prefix = f"{path}." if path else ""
-        self.tensors += [(prefix + name, tensor, True) for name, tensor in module.named_parameters(recurse=False)]
+        for name, tensor in module.named_parameters(recurse=False):
+            self.tensors.append(((prefix + name).rpartition("_torch_params.")[2], tensor, True))
         self.tensors += [(prefix + name, tensor, False) for name, tensor in module.named_buffers(recurse=False)]
 
     def path(self, module: Any) -> str | None:

@@ -114,7 +114,8 @@ def to_numpy(tensor: torch.Tensor) -> Array:
         tensor = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
     if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
         return tensor.float().numpy(force=True)
-    return tensor.numpy(force=True).copy()
+    # Copied first, as memory that NumPy has seen can never be resized again, and FSDP frees weights that way.
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True).numpy(force=True)
 
 
 def window(

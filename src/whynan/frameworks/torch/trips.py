@@ -15,6 +15,7 @@ from whynan.finding import Finding, Policy
 from whynan.frameworks.torch.losses import NOT_FINITE
 from whynan.frameworks.torch.ranks import Testimony
 from whynan.frameworks.torch.tensors import is_finite, is_trainable
+from whynan.source import here
 
 if TYPE_CHECKING:
     from whynan.diagnosis import Diagnosis
@@ -29,6 +30,18 @@ _STATES: dict[Policy, str] = {
     "continue": "nothing was changed, so the update went ahead",
 }
 _GRACE_S = 10.0
+_MAX_LISTED = 32
+_BORN_ON, _SHOWED_ON = "it was born on ranks", "it showed on ranks"
+_TOO_LARGE = "the whole weights would not fit on one rank, so the step was not run again to find the origin."
+_NOT_FROM_HERE = {
+    False: "this rank's part of the step came out finite when it was run again, so the value may be another rank's.",
+    True: "no rank's own part of the step made the value when it was run again. The sum over the ranks may have "
+    "overflowed; or else it is the hardware, a race, or work that whynan could not record.",
+}
+GUESSED = (
+    "a collective inside a custom Function or compiled code came before this op. It was run again as if every rank "
+    "held this rank's data, so the numbers may differ from the run's."
+)
 
 
 class Trips:
@@ -36,6 +49,7 @@ class Trips:
         self._monitor = monitor
         self._session = monitor.session
         self._ruined_by: Finding | None = None
+        self._born_on: dict[Hashable, set[int]] = {}
 
     def counted_as_aftermath(self) -> bool:
         """Once `continue` has let NaN into the weights, each later failure is that same finding again."""
@@ -52,7 +66,14 @@ class Trips:
             with self._session.guard("comparing the failure with earlier ones"):
                 signature = symptom, pattern, failure.signature()
         known = self._session.known(signature)
-        return known or self._monitor.examine(failure, symptom).finding, signature
+        return known or self._diagnose(failure, symptom), signature
+
+    def _diagnose(self, failure: Failure, symptom: str) -> Finding:
+        diagnosis = self._monitor.examine(failure, symptom)
+        op = diagnosis.born and diagnosis.born.producer
+        if op and op.attrs.get("guessed"):
+            diagnosis.finding.notes.append(GUESSED)
+        return diagnosis.finding
 
     def report_only(self, failure: Failure, symptom: str, accept: Callable[[Diagnosis], bool] | None = None) -> None:
         """Trip where there is no update to hold back, as in an evaluation."""
@@ -65,29 +86,21 @@ class Trips:
         self, recorder: Recorder, check: Check, optimizer: Optimizer | None, can_be_undone: bool = True
     ) -> Policy:
         monitor, tape, ranks = self._monitor, recorder.tape, check.ranks
-        # Shards can differ in whether they are ruined, and every rank must take the same turn here.
-        ruined = bool(ranks and ranks.is_sharded and self._ruined_by)
-        if ruined and self._ruined_by:
-            self._session.trip(self._ruined_by)
-        if ruined or self.counted_as_aftermath():
-            return "continue"
-        with self._counting(check, optimizer), ranks.whole_weights() if ranks else contextlib.nullcontext():
-            failure = self._failure(recorder, check)
-            verdict, signature = self._diagnose_with_ranks(failure, check)
-        finding = verdict.finding
-        assert finding is not None
+        if self._session.options.on_nan == "continue":
+            ruined = self.counted_as_aftermath()  # shards can differ in that, and every rank must take the same turn
+            if any(ranks.gather(ruined).values()) if ranks else ruined:
+                return "continue"
+        with self._counting(check, optimizer):
+            verdict, failure, signature = self._testify(recorder, check)
+        finding, origins = verdict.finding, []
+        if ranks:
+            verdict, origins = ranks.agree(verdict)
+            finding, signature = verdict.finding, signature if verdict.finding is finding else None
         alone = self._session.rank is None and not monitor.updates.under_scaler and not tape.gradients
-        action, state = monitor.recovery.choose(finding, failure if alone else None, optimizer, verdict.onset)
+        action, state = self._choose(check, verdict, failure if alone else None, optimizer)
         if action == "skip" and not can_be_undone:
             action = "stop"
             finding.notes.append("the program makes new weight tensors in each step, so whynan cannot drop one.")
-        if (
-            action == "skip"
-            and self._session.rank is not None
-            and not ranks
-            and math.isfinite(sum(check.gradient_norms))
-        ):
-            action = "continue"  # the other ranks see nothing wrong, and a rank must not skip alone
         finding.state = state or _STATES[action]
         if action == "stop" and not all(map(is_finite, tape.statistics)):
             finding.state += ", but running statistics have taken the NaN in"
@@ -95,34 +108,69 @@ class Trips:
             monitor.recovery.drop_step(tape, check.weights, optimizer)
         if action == "rollback":
             monitor.updates.forget_weight_norms()
+        self._note_origins(finding, origins)
         self._trip_together(check, finding, action, signature)
         return action
+
+    def _choose(
+        self, check: Check, verdict: Testimony, failure: Failure | None, optimizer: Optimizer | None
+    ) -> tuple[Policy, str | None]:
+        policy = self._session.options.on_nan
+        if policy not in ("stop", "continue") and self._session.rank is not None:
+            if check.ranks and check.ranks.lost:
+                return "stop", None
+            if not check.ranks:  # only a gradient that is not finite is sure to trip the other ranks too
+                return "continue" if math.isfinite(sum(check.gradient_norms)) else "skip", None
+        return self._monitor.recovery.choose(verdict.finding, failure, optimizer, verdict.onset)
 
     def _failure(self, recorder: Recorder, check: Check) -> Failure:
         tape, weights = recorder.tape, check.weights
         if check.ranks and check.ranks.is_sharded:  # the optimizer holds shards, and the step used whole weights
-            weights = [t for t in tape.outside_tensors() if isinstance(t, torch.nn.Parameter) and is_trainable(t)]
+            weights = [t for t in tape.outside_tensors() if type(t) is torch.nn.Parameter and is_trainable(t)]
         marks = tape.loss_marks() + [("gradient", packed, None) for packed, _ in tape.gradients]
         statistics = list({id(statistic): statistic for statistic in tape.statistics}.values())
         return self._monitor.failure(recorder, marks=marks, weights=weights, written=statistics)
 
-    def _diagnose_with_ranks(self, failure: Failure, check: Check) -> tuple[Testimony, Hashable]:
+    def _testify(self, recorder: Recorder, check: Check) -> tuple[Testimony, Failure | None, Hashable]:
+        """It never raises, as the other ranks are waiting for the answer."""
+        from whynan.analysis import without_replay
         from whynan.analysis.growth import find_growth
 
         assert check.symptom is not None
-        finding = Finding("unknown", f"{check.symptom} on another rank", step=failure.tape.step)
-        signature = None
-        if check.own_symptom == check.symptom or check.only_gradients:  # or else the value is plainly not from here
-            pattern = tuple(map(math.isfinite, check.gradient_norms))
-            finding, signature = self.diagnose_once(failure, check.symptom, pattern)
-        growth = find_growth(self._session.history, self._session.steps)
-        own = Testimony(finding, growth and growth.onset)
-        if check.ranks is None:
-            return own, signature
-        if finding.op is None:
-            own.finding = None
-        agreed = check.ranks.agree(own, fallback=finding)
-        return agreed, signature if agreed.finding is own.finding else None
+        session, ranks = self._session, check.ranks
+        finding = Finding("unknown", check.symptom, step=recorder.tape.step, location=here())
+        finding.framework = self._monitor.framework
+        failure = signature = onset = None
+        whole_weights = ranks.whole_weights() if ranks else contextlib.nullcontext(True)
+        with session.guard("diagnosing the step"), whole_weights as fit:
+            onset = (growth := find_growth(session.history, session.steps)) and growth.onset
+            if not fit:
+                without_replay(finding, session.history).notes.append(_TOO_LARGE)
+            elif check.only_gradients and session.rank is not None:
+                failure = self._failure(recorder, check)  # a received gradient looks like any other, so none is known
+                finding = self._diagnose(failure, check.symptom)
+            elif check.own_symptom == check.symptom:  # or else the value is plainly not from here
+                failure = self._failure(recorder, check)
+                pattern = tuple(map(math.isfinite, check.gradient_norms))
+                finding, signature = self.diagnose_once(failure, check.symptom, pattern)
+        if session.rank is not None and finding.op is None:
+            finding.notes = [_NOT_FROM_HERE[bool(ranks)] if "came out finite" in n else n for n in finding.notes]
+        return Testimony(finding, _strength(finding, check), onset), failure, signature
+
+    def _note_origins(self, finding: Finding, origins: list[int]) -> None:
+        """One finding stands for every step and rank in which its line failed."""
+        recorded = next((other for other in self._session.report.findings if _line(other) == _line(finding)), None)
+        if recorded is None and len(origins) < 2:
+            return
+        recorded = recorded or finding
+        ranks = self._born_on.setdefault(_line(recorded), set() if recorded.rank is None else {recorded.rank})
+        ranks.update(origins)
+        if len(ranks) > 1:
+            start = _SHOWED_ON if finding.op is None else _BORN_ON
+            listed = (
+                f"{start} {', '.join(map(str, sorted(ranks)[:_MAX_LISTED]))}{', ...' * (len(ranks) > _MAX_LISTED)}."
+            )
+            recorded.notes = [note for note in recorded.notes if not note.startswith(start)] + [listed]
 
     def _trip_together(self, check: Check, finding: Finding, action: Policy, signature: Hashable) -> None:
         """A launcher kills the other ranks as soon as one exits, so none may exit before all have reported."""
@@ -130,8 +178,7 @@ class Trips:
             self._session.trip(finding, action=action, signature=signature)
         except BaseException:
             if check.ranks:
-                with contextlib.suppress(RuntimeError):
-                    check.ranks.gather(None)
+                check.ranks.gather(None)
             elif self._session.rank is not None and finding.op is None and self._session.exits:
                 time.sleep(_GRACE_S)
             raise
@@ -200,3 +247,13 @@ class Trips:
             self._session.trip(finding, action=action, signature=signature)
         finally:
             recorder.cut(keep=False)
+
+
+def _line(finding: Finding) -> Hashable:
+    return finding.cause, finding.op, finding.location
+
+
+def _strength(finding: Finding, check: Check) -> int:
+    if finding.op is not None:
+        return 2 if GUESSED in finding.notes else 3
+    return int(check.own_symptom == check.symptom and not check.only_gradients)  # a loss is a rank's own

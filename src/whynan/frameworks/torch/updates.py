@@ -141,10 +141,9 @@ class Updates:
         """Read the loss, the gradients and the running statistics, all in one transfer."""
         tape = recorder.tape
         if owner not in self._ranks:
-            roots = [*tape.roots.values(), *(tape.previous.roots.values() if tape.previous else ())]
-            self._ranks[owner] = Ranks.sharing(weights, roots)
+            self._ranks[owner] = Ranks.sharing(weights, tape, self._session)
         ranks = self._ranks[owner]
-        check = Check(weights, ranks if ranks and ranks.in_step else None)
+        check = Check(weights, ranks if ranks and ranks.step_together(tape) else None)
         losses = [value for _, value in tape.losses]
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
         gradients = gradients or [value for _, value in tape.gradients]
