@@ -36,6 +36,7 @@ class Changes:
     numbers: dict[Op, tuple[float, float]] = field(default_factory=dict)  # a scalar operand, and its new value
     keywords: dict[Op, dict[str, Any]] = field(default_factory=dict)
     without_autocast: set[Op] = field(default_factory=set)
+    in_float32: set[Op] = field(default_factory=set)  # and whatever reads their results casts them back
     skipped: set[Op] = field(default_factory=set)
     files: dict[str, str] = field(default_factory=dict)  # the patched source, for Python that is run as a whole
 
@@ -134,7 +135,7 @@ class GraphTrial(Trial):
 
         start = [self.source(weight) for weight in weights]
         if not self._differentiates:
-            (ends, kept), gradients = forward(start), []
+            (ends, kept), gradients = forward(start), list[Any]()
         elif weights:
             ends, kept, gradients = self.differentiate(forward, start)
         else:

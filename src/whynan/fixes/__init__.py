@@ -29,9 +29,14 @@ def propose(diagnosis: Diagnosis) -> list[Fix]:
     best = min(finite, key=lambda verdict: (not verdict.fix.verified, verdict.spike), default=None)
     if best is None or not best.fix.verified:
         return [*(diagnosis.finding.fixes or advise(diagnosis)), *([best.fix] if best else []), *failed]
-    advice = [] if best.exact else advise(diagnosis, patched=True)
-    is_stopgap = diagnosis.finding.cause in ("bad-input", "bad-weights")
-    return [*advice, best.fix, *failed] if is_stopgap else [best.fix, *advice, *failed]
+    if _came_from_outside(diagnosis) and diagnosis.finding.cause != "masked-branch":
+        return [*advise(diagnosis)[:1], best.fix, *failed]
+    return [best.fix, *([] if best.exact else advise(diagnosis, patched=True)), *failed]
+
+
+def _came_from_outside(diagnosis: Diagnosis) -> bool:
+    is_mask = diagnosis.finding.cause in ("fully-masked", "inf-arithmetic")
+    return diagnosis.born is not None and diagnosis.born.producer is None and not is_mask
 
 
 def _tried(diagnosis: Diagnosis) -> list[Verdict]:
@@ -66,12 +71,12 @@ def _trials(scene: Scene, trace: Trace) -> Iterator[Verdict]:
 def _candidates(scene: Scene, trace: Trace) -> Iterator[Candidate]:
     born, op, cause = scene.diagnosis.born, scene.diagnosis.op, scene.finding.cause
     assert born is not None
-    site = scene.site(op and op.location)
-    if cause == "uninitialized" or (born.producer is None and cause not in ("fully-masked", "inf-arithmetic")):
+    site = scene.site(op.location, op.name) if op else None
+    if cause == "uninitialized" or _came_from_outside(scene.diagnosis):
         yield from entries.candidates(scene, trace, born)
     elif op and cause == "optimizer-epsilon" and not (site and site.name == "div"):
         yield from settings.optimizer_epsilon(scene, trace, op)
-    elif op and site and op.name == "ctc_loss":
-        yield from settings.zero_infinity(scene, trace, site)
     elif site:
-        yield from itertools.chain(stable.candidates(site), guards.candidates(site))
+        yield from stable.candidates(site)
+        yield from settings.call_keyword(trace, site)
+        yield from guards.candidates(site)

@@ -7,9 +7,11 @@ import itertools
 from dataclasses import dataclass
 
 from whynan.analysis.graph import ancestors
+from whynan.finding import Location
 from whynan.fixes.script import Script, Syntax
-from whynan.fixes.syntax import is_literal, operands
+from whynan.fixes.syntax import common_name, is_literal, name_of, operands
 from whynan.trace import Op, Value
+from whynan.trial import Trial
 
 _REACH = 256
 _LINKS = (ast.keyword, ast.Attribute)  # what stands between a call and its operand
@@ -33,12 +35,23 @@ class Run:
         return next(iter(self.ops[-1].outputs), None)
 
 
+def find_node(script: Script, location: Location, operation: str, backend: str) -> Syntax | None:
+    """Without columns, as on Python 3.10, it must be the only such operation on its line.
+
+    That is no guide in JAX, where a library function on the same line may well be made of the same primitive.
+    """
+    if location.column is not None or backend == "jax":
+        return script.node_at(location)
+    nodes = [node for node in script.nodes_on(location) if operation and name_of(node) == common_name(operation)]
+    return nodes[0] if len(nodes) == 1 else None
+
+
 class Binding:
-    def __init__(self, script: Script, calls: list[Op]) -> None:
+    def __init__(self, script: Script, trial: Trial) -> None:
         self._script = script
-        places = {op.location for op in calls if op.location and op.location.file == script.name}
-        nodes = {place: script.node_at(place) for place in places}
-        self._node_of = {op: node for op in calls if op.location and (node := nodes.get(op.location))}
+        places = {op: (op.location, op.name) for op in trial.calls if op.location and op.location.file == script.name}
+        nodes = {place: find_node(script, *place, trial.backend) for place in set(places.values())}
+        self._node_of = {op: node for op, place in places.items() if (node := nodes[place])}
         self._run_of: dict[Op, Run] = {}
         for op, node in self._node_of.items():
             makers = [value.producer for value in op.operands if value.producer and value.producer in self._run_of]

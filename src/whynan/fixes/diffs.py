@@ -31,7 +31,7 @@ def file_of(patch: str) -> str:
 
 def applied(patch: str, text: str) -> str:
     """`text` must be exactly what the patch, which is for one file, was made from."""
-    old, new, position = _lines(text), [], 0
+    old, new, position = _lines(text), list[str](), 0
     for row in re.findall(r"[^\n]*\n(?:\\[^\n]*\n)?", patch)[2:]:
         line = row[1:].removesuffix(f"\n{_NO_NEWLINE}")
         if hunk := re.match(r"@@ -(\d{1,9})", row):

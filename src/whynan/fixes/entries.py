@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whynan.analysis.graph import Readers, ancestors
-from whynan.analysis.numbers import is_float, ordinary
+from whynan.analysis.numbers import Taint, is_float, ordinary
+from whynan.analysis.runs import survey
 from whynan.fixes import syntax
-from whynan.fixes.guards import offer
 from whynan.fixes.scene import Scene, Site
 from whynan.fixes.script import Edit
 from whynan.fixes.spelling import form
-from whynan.fixes.steps import Candidate, Elsewhere, Rewrite, Step
+from whynan.fixes.steps import Candidate, Elsewhere, Rewrite, Step, offer
 from whynan.trace import Op, Tensor, Trace, Value
 from whynan.vocabulary import MOVES, names
 
@@ -31,7 +31,7 @@ _STORES = names("copy assign parameter variable register_buffer")
 _ZEROS = {"empty": "zeros", "empty_like": "zeros_like", "new_empty": "new_zeros"}
 _MAX_ENTRIES = 4
 _REACH = 64
-_STOPGAP = "0 stands in for the missing values, so the model learns from numbers that nobody measured"
+_STOPGAP = "this is a stopgap: the model then takes those zeros for real values"
 
 
 def candidates(scene: Scene, trace: Trace, born: Value) -> Iterator[Candidate]:
@@ -56,15 +56,21 @@ def _zeroing(wanted: Callable[[Value], bool]) -> Callable[[Value, Tensor], Array
 
 def _at_entries(scene: Scene, trace: Trace, born: Value, name: str) -> Iterator[Candidate]:
     readers = Readers(trace)
-    copies = readers.spread(born, lambda value: value.producer is not None and value.producer.name in _PASSES_ON)
+    # The same rows may be missing from other inputs too, such as the labels.
+    gappy = [
+        v for v, taint in survey(trace).taints.items() if v.source and v.source.role == "data" and taint is Taint.NAN
+    ]
+    copies = [copy for value in dict.fromkeys([born, *gappy]) for copy in readers.spread(value, _is_a_copy)]
     entries = [
         op
         for value in copies
         for op in readers.of(value)
-        if op.phase != "backward" and op.name not in _PASSES_ON | {"where"} and is_float(op.outputs[0].dtype)
+        if op.phase != "backward"
+        and op.name not in _PASSES_ON | {"where"}
+        and any(is_float(v.dtype) for v in op.outputs)
     ]
     sites = {site.node: site for op in entries if (site := _site_that_ran(scene, op))}
-    title = "Replace the missing values with 0 before computing with them"
+    title = "Replace the non-finite values with 0 before computing with them"
     caveat = None if scene.finding.cause == "masked-branch" else _STOPGAP
     guards: list[Step | None] = []
     for site in itertools.islice(sites.values(), _MAX_ENTRIES):
@@ -78,9 +84,13 @@ def _at_entries(scene: Scene, trace: Trace, born: Value, name: str) -> Iterator[
     yield from offer(title, *guards, caveat=caveat)
 
 
+def _is_a_copy(value: Value) -> bool:
+    return value.producer is not None and value.producer.name in _PASSES_ON
+
+
 def _site_that_ran(scene: Scene, op: Op) -> Site | None:
     """Inside code that is only run as a whole, values cannot be told apart. So take the call of that code."""
-    site = scene.site(op.location)
+    site = scene.site(op.location, op.name)
     if site and not site.runs and "call" in op.attrs:
         return scene.site(scene.trial.calls[op.attrs["call"]].location)
     return site
@@ -110,17 +120,22 @@ def _stored_finite(scene: Scene, born: Value, name: str) -> Iterator[Candidate]:
     site = scene.site(scene.finding.location)
     if site is None or not isinstance(site.node, ast.Call) or scene.trial.backend != "torch":
         return
-    outer = site.script.parent(site.node)
+    outer, caveat = site.script.parent(site.node), "0 may be a poor value to go on from"
+    if site.name == "load_state_dict" and site.node.args:
+        cleaned = f"{{key: {str(form('torch', name)).replace('_0', 'value')} for key, value in _0.items()}}"
+        loaded = _zeroing(lambda value: value.source is not None and value.source.location == scene.finding.location)
+        step = Rewrite(site.script, site.node.args[0], cleaned, site.node.args[:1])
+        yield Candidate("Load 0 in place of the non-finite values", [step], caveat, replace=loaded)
+        return
     if site.name == "copy" and site.node.args:
         stored = site.at(site.node.args[0])
     elif syntax.name_of(outer) in _STORES or (isinstance(outer, ast.Assign) and type(outer.targets[0]) is not ast.Name):
         stored = site
     else:
         return
-    if isinstance(stored.node, ast.expr) and (step := stored.rewrite([stored.node], name)):
-        caveat = "0 stands in for values that could not be computed, which may be a poor start"
+    if isinstance(stored.node, ast.expr) and (rewrite := stored.rewrite([stored.node], name)):
         yield Candidate(
-            "Store 0 in place of the non-finite values", [step], caveat, replace=_zeroing(lambda v: v is born)
+            "Store 0 in place of the non-finite values", [rewrite], caveat, replace=_zeroing(lambda v: v is born)
         )
 
 

@@ -5,16 +5,13 @@ from __future__ import annotations
 import ast
 import itertools
 import math
-from collections.abc import Callable, Iterator
-
-import numpy as np
+from collections.abc import Callable
 
 from whynan.analysis.graph import ancestors
-from whynan.fixes import sizes, syntax
+from whynan.fixes import ranges, sizes, syntax
 from whynan.fixes.scene import Site
 from whynan.fixes.spelling import literal
-from whynan.fixes.steps import Candidate, Renumber, Step, WithoutAutocast
-from whynan.fixes.writing import assigned_once
+from whynan.fixes.steps import Candidates, offer
 from whynan.trace import Value
 from whynan.vocabulary import MOVES, names
 
@@ -23,23 +20,17 @@ _KEEPS_SIGN = MOVES | names("sum mean prod add mul div index cast max min maximu
 _FAMILIAR_EPSILON = 1e-8
 _REACH = 200
 
-Candidates = Iterator[Candidate]
-
-
-def offer(title: str, *steps: Step | None, caveat: str | None = None, familiar: bool = False) -> Candidates:
-    """A candidate, unless one of its steps could not be written."""
-    if steps and all(steps):
-        yield Candidate(title, list(filter(None, steps)), caveat, familiar)
-
 
 def candidates(site: Site) -> Candidates:
     cause = site.scene.finding.cause
     if cause in ("fully-masked", "inf-arithmetic", "masked-branch"):
-        yield from _finite_masks(site)
+        yield from ranges.finite_masks(site)
     if cause == "empty-reduction":
         yield from _empty_reduction(site)
     if cause == "overflow":
-        yield from _in_float32(site)
+        yield from ranges.mask_in_range(site)
+        yield from ranges.in_float32(site)
+        yield from ranges.layer_in_float32(site)
     if rule := _BY_OPERATION.get(site.name):
         yield from rule(site)
     if cause == "masked-branch" and isinstance(site.node, ast.expr):
@@ -207,50 +198,6 @@ def _empty_reduction(site: Site) -> Candidates:
     if isinstance(site.node, ast.expr) and site.name != "div":
         caveat = "any other NaN in this result would be hidden too"
         yield from offer("Let an average of nothing be 0", site.rewrite([site.node], "zero_nans"), caveat=caveat)
-
-
-def _finite_masks(site: Site) -> Candidates:
-    scene, op = site.scene, site.scene.diagnosis.op
-    value = sizes.mask_value(scene.dtype)
-    caveat = "a row with nothing to attend to now attends to everything, so keep it out of the loss"
-    row_caveat = caveat if scene.finding.cause == "fully-masked" else None
-    behind = itertools.islice(ancestors(op.outputs if op else []), _REACH)
-    makers = dict.fromkeys(v.producer.location for v in behind if v.producer and v.producer.phase != "backward")
-    steps = [step for place in makers if (maker := scene.site(place)) for step in _infinite_literals(maker, value)]
-    for some in (steps[:1], steps)[: len(steps)]:
-        yield from offer(f"Mask with {literal(value)} instead of an infinity", *some, caveat=row_caveat)
-    if scene.finding.cause == "masked-branch":
-        return
-    arrays = site.arrays()
-    masked = dict.fromkeys(child for child, _, array in arrays if array.dtype.kind == "f" and np.isneginf(array).any())
-    guards = [site.guard(child, "at_least", low=value) for child in masked or site.operands[: not arrays]]
-    yield from offer(f"Raise -inf to {literal(value)} first", *guards, caveat=row_caveat)
-    full = dict.fromkeys(c for c, _, array in arrays if array.dtype == bool and array.ndim and array.all(-1).any())
-    yield from offer(
-        "Leave a row unmasked if all of it is", *(site.guard(c, "unmask_full_rows") for c in full), caveat=caveat
-    )
-
-
-def _infinite_literals(site: Site, mask_value: float) -> Iterator[Renumber]:
-    for child in site.operands:
-        written = assigned_once(site.script, child) if isinstance(child, ast.Name) else child
-        if written and (old := syntax.number(written)) and math.isinf(old):
-            yield Renumber(site.script, site.node, child, old, math.copysign(mask_value, old))
-
-
-def _in_float32(site: Site) -> Candidates:
-    """Only PyTorch goes on with the wider result, as the others' next op would have to change too."""
-    if site.scene.dtype != "float16" or site.scene.trial.backend != "torch" or site.name not in syntax.MATHEMATICS:
-        return
-    tensors = list(dict.fromkeys(child for child, _, array in site.arrays() if array.dtype.kind == "f"))
-    steps: list[Step | None] = [site.guard(child, "float32") for child in tensors]
-    names = [node for child in tensors for node in ast.walk(child) if isinstance(node, ast.Name)]
-    if site.name == "matmul" and any(op.attrs["autocast"] for run in site.runs for op in run.ops):
-        plain = next((child for child in tensors if child in names), next(iter(tensors), None))
-        if plain is None or not syntax.can_repeat(plain):
-            return
-        steps.append(WithoutAutocast(site.script, site.script.statement(site.node), plain))
-    yield from offer(f"Compute the {site.name} in float32", *steps)
 
 
 _BY_OPERATION: dict[str, Callable[[Site], Candidates]] = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from whynan.diagnosis import Diagnosis
 from whynan.finding import Location
 from whynan.fixes import syntax
-from whynan.fixes.binding import Binding, Run
+from whynan.fixes.binding import Binding, Run, find_node
 from whynan.fixes.script import Script, Syntax
 from whynan.fixes.spelling import form
 from whynan.fixes.steps import Guard, Rewrite
@@ -41,16 +41,16 @@ class Scene:
     def script(self, location: Location | None) -> Script | None:
         if location is not None and location.file not in self._scripts:
             self._scripts[location.file] = Script.load(location)
-        return location and self._scripts[location.file]
+        return self._scripts[location.file] if location else None
 
-    def site(self, location: Location | None) -> Site | None:
+    def site(self, location: Location | None, operation: str = "") -> Site | None:
         script = self.script(location)
-        node = script.node_at(location) if script and location else None
+        node = find_node(script, location, operation, self.trial.backend) if script and location else None
         return Site(self, script, node) if script and node else None
 
     def binding(self, script: Script) -> Binding:
         if script not in self._bindings:
-            self._bindings[script] = Binding(script, self.trial.calls)
+            self._bindings[script] = Binding(script, self.trial)
         return self._bindings[script]
 
     def baseline(self, keep: Iterable[Value] = ()) -> Outcome:

@@ -90,7 +90,7 @@ class Script:
         first, last = location.line, location.end_line
         if location.column is None or location.end_column is None or last is None or last >= len(self._starts):
             return None
-        if (location.source or "").split("\n")[0].lstrip(BOM) != self.line(first).rstrip("\r\n"):
+        if not self._still_reads(location):
             return None
         start = self._starts[first - 1] + location.column
         nodes = self._by_end.get(self._starts[last - 1] + location.end_column, [])
@@ -98,6 +98,16 @@ class Script:
         # Python starts the span of a method call over several lines at the method's name.
         chained = [n for n in nodes if isinstance(n, ast.Call) and n.lineno < first == n.func.end_lineno]
         return next(iter(exact + chained), None)
+
+    def nodes_on(self, location: Location) -> list[Syntax]:
+        """The expressions that start on a line, or whose method is named on it."""
+        if location.line >= len(self._starts) or not self._still_reads(location):
+            return []
+        nodes = (node for ending in self._by_end.values() for node in ending)
+        return [n for n in nodes if location.line in (n.lineno, isinstance(n, ast.Call) and n.func.end_lineno)]
+
+    def _still_reads(self, location: Location) -> bool:
+        return (location.source or "").split("\n")[0].lstrip(BOM) == self.line(location.line).rstrip("\r\n")
 
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._parents.get(node)

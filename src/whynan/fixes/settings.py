@@ -1,9 +1,12 @@
-"""Changes to a constructor's keyword: an optimizer's epsilon, and CTC's `zero_infinity`."""
+"""Changes to a keyword: the epsilon of an optimizer or a layer, and CTC's `zero_infinity`."""
 
 from __future__ import annotations
 
 import ast
+import functools
+import inspect
 import itertools
+import pkgutil
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
     from whynan.trace import Array
 
 _ADAPTIVE = names("adam adamw adamax nadam radam rmsprop adagrad adadelta adabelief amsgrad lamb yogi")
+_MODULES = {
+    name: name.replace("_", "") for name in names("ctc_loss normalize layer_norm batch_norm group_norm rms_norm")
+}
 _LARGEST_EPSILON = 1e-6
 _REACH = 8
 
@@ -33,16 +39,39 @@ def _constructors(scene: Scene, trace: Trace, wanted: Callable[[str], bool]) -> 
 
 
 def _passing(site: Site, keyword: str, value: str) -> Elsewhere | None:
-    edit = with_keyword(site.script, site.node, keyword, value) if isinstance(site.node, ast.Call) else None
+    if not isinstance(site.node, ast.Call) or not _accepts(site, site.node, keyword):
+        return None
+    edit = with_keyword(site.script, site.node, keyword, value)
     return edit and Elsewhere(site.script, [edit])
 
 
-def zero_infinity(scene: Scene, trace: Trace, site: Site) -> Iterator[Candidate]:
-    sites = [site] if site.name == "ctc_loss" else _constructors(scene, trace, lambda name: name == "ctcloss")
-    if len(sites) == 1 and (step := _passing(sites[0], "zero_infinity", "True")):
-        step.keywords = {op: {"zero_infinity": True} for run in site.runs for op in run.ops if op.name == "ctc_loss"}
-        caveat = "such samples then teach the model nothing, and nothing says so"
-        yield Candidate("Count a target that cannot be aligned as 0", [step], caveat)
+def _accepts(site: Site, call: ast.Call, keyword: str) -> bool:
+    """The call is not made again in a trial, so make sure that it has that parameter, and has not filled it."""
+    root, *rest = ast.unparse(call.func).split(".")
+    try:
+        callee = functools.reduce(getattr, rest, pkgutil.resolve_name(site.script.imports[root]))
+        inspect.signature(callee).bind_partial(*call.args, **{keyword: None})
+    except (KeyError, AttributeError, ImportError, TypeError, ValueError):
+        return False
+    return not any(isinstance(argument, ast.Starred) for argument in call.args)
+
+
+def call_keyword(trace: Trace, site: Site) -> Iterator[Candidate]:
+    """A PyTorch function takes the keyword itself, and its module takes it in the constructor."""
+    scene = site.scene
+    ops = [op for run in site.runs for op in run.ops if op.name in _MODULES]
+    if not ops or scene.trial.backend != "torch":
+        return
+    name, eps = ops[0].name, max(sizes.floor(scene.dtype), 1e-12 if ops[0].name == "normalize" else 1e-5)
+    sites = [site] if site.name == name else _constructors(scene, trace, lambda made: made.startswith(_MODULES[name]))
+    keyword, value, text = ("zero_infinity", True, "True") if name == "ctc_loss" else ("eps", eps, literal(eps))
+    if len(sites) == 1 and (step := _passing(sites[0], keyword, text)):
+        step.keywords = {op: {keyword: value} for op in ops if op.name == name}
+        if name == "ctc_loss":
+            caveat = "such samples then teach the model nothing, and nothing says so"
+            yield Candidate("Count a target that cannot be aligned as 0", [step], caveat)
+        else:
+            yield Candidate(f"Give {name} an epsilon of {text}", [step])
 
 
 def optimizer_epsilon(scene: Scene, trace: Trace, op: Op) -> Iterator[Candidate]:

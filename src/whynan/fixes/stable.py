@@ -90,7 +90,7 @@ def _log_sigmoid(match: _Match, node: ast.expr) -> Rewrite | None:
 def _softplus(match: _Match, node: ast.expr) -> Rewrite | None:
     exponential = match.argument(node, "log1p") or match.beside_one(match.argument(node, "log"), "add")
     power = match.argument(exponential, "exp")
-    return power and match.site.rewrite([power], "softplus")
+    return match.site.rewrite([power], "softplus") if power else None
 
 
 def _logsumexp(match: _Match, node: ast.expr) -> Rewrite | None:
@@ -102,6 +102,12 @@ def _logsumexp(match: _Match, node: ast.expr) -> Rewrite | None:
     if options or match.site.dialect not in ("torch", "numpy"):
         return match.site.rewrite([power], "logsumexp", options=options)
     return match.site.rewrite([power], "logsumexp_of_all")
+
+
+def _sum_of_logs(match: _Match, node: ast.expr) -> Rewrite | None:
+    factors = match.argument(match.argument(node, "log"), "prod")
+    options = syntax.options(match.script, match.read[-1]) if factors else None
+    return None if factors is None or options is None else match.site.rewrite([factors], "sum_of_logs", options=options)
 
 
 def _softmax(match: _Match, node: ast.expr) -> Rewrite | None:
@@ -117,6 +123,7 @@ _PATTERNS: dict[str, Callable[[_Match, ast.expr], Rewrite | None]] = {
     "Take the log-sigmoid of the logits": _log_sigmoid,
     "Use softplus, which never makes the large number": _softplus,
     "Use logsumexp, which takes the largest term out first": _logsumexp,
+    "Sum the logarithms, as the product underflows": _sum_of_logs,
     "Use a softmax that takes the largest score out first": _softmax,
     "Use the built-in sigmoid": _sigmoid,
 }
@@ -125,7 +132,7 @@ _PATTERNS: dict[str, Callable[[_Match, ast.expr], Rewrite | None]] = {
 def candidates(site: Site) -> Iterator[Candidate]:
     """One for each stable form of an expression that the blamed one is part of."""
     scope = next(outer for outer in site.script.around(site.node) if isinstance(outer, _SCOPES))
-    nodes = [node for node in ast.walk(scope) if isinstance(node, ast.expr) and syntax.name_of(node)]
+    nodes = [node for node in ast.walk(scope) if isinstance(node, ast.expr)]
     nodes = [node for node in nodes if syntax.name_of(node) in ("log", "log1p", "div")]
     for title, pattern in _PATTERNS.items():
         matches = [_Match(site.at(node)) for node in nodes]

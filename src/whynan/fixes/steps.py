@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +41,15 @@ class Candidate:
     familiar: bool = False  # people try it, so it is worth saying that it fails
     # For a change to a value from outside the step. It is then tried on the trace, with this visitor.
     replace: Callable[[Value, Tensor], Array | None] | None = None
+
+
+Candidates = Iterator[Candidate]
+
+
+def offer(title: str, *steps: Step | None, caveat: str | None = None, familiar: bool = False) -> Candidates:
+    """A candidate, unless one of its steps could not be written."""
+    if steps and all(steps):
+        yield Candidate(title, list(filter(None, steps)), caveat, familiar=familiar)
 
 
 @dataclass
@@ -130,17 +139,19 @@ class WithoutAutocast(Step):
 
 @dataclass
 class Elsewhere(Step):
-    """An edit to code that ran before the step, such as a constructor, and the keywords that ops get from it."""
+    """An edit to code that ran before the step, such as a constructor, and what it means for the step's ops."""
 
     edit: list[Edit]
     keywords: dict[Op, dict[str, Any]] = field(default_factory=dict)
+    in_float32: set[Op] = field(default_factory=set)
 
     def edits(self) -> list[Edit]:
         return self.edit
 
     def change(self, changes: Changes, binding: Binding) -> list[Run]:
         changes.keywords.update(self.keywords)
-        return [Run([op]) for op in self.keywords]
+        changes.in_float32 |= self.in_float32
+        return [Run([op]) for op in (*self.keywords, *self.in_float32)]
 
 
 def _known(value: Value | None) -> Value:

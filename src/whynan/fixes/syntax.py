@@ -12,7 +12,7 @@ from whynan.vocabulary import ELEMENTWISE, REDUCTIONS, SOFTMAXES, names
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.MatMult: "matmul"}
 _OPERATORS |= {ast.Mod: "mod", ast.FloorDiv: "div"}
 _SYNONYMS = {
-    **dict.fromkeys(("divide", "true_divide", "truediv", "realdiv"), "div"),
+    **dict.fromkeys(("divide", "true_divide", "truediv", "realdiv", "rdiv", "itruediv"), "div"),
     **dict.fromkeys(("multiply",), "mul"),
     **dict.fromkeys(("subtract",), "sub"),
     **dict.fromkeys(("power", "float_power"), "pow"),
@@ -25,6 +25,9 @@ _SYNONYMS = {
 }
 MATHEMATICS = ELEMENTWISE | REDUCTIONS | SOFTMAXES | {"matmul"}
 _METHODS = MATHEMATICS | names("masked_fill float half double to astype reshape view flatten unsqueeze squeeze")
+_PURE = _METHODS | names(
+    "all any isnan isfinite is_nan is_finite equal not_equal eq ne gt lt bool len boolean_mask gather"
+)
 _NOT_TENSORS = ("self", "cls")
 
 
@@ -37,8 +40,11 @@ def name_of(node: ast.AST | None) -> str:
     if not isinstance(node, ast.Call):
         return ""
     function = node.func.func if isinstance(node.func, ast.Call) else node.func  # as in nn.Softmax(1)(x)
-    called = str(getattr(function, "attr", None) or getattr(function, "id", "")).lower().rstrip("_")
-    called = re.sub("^arc", "a", called.removeprefix("reduce_"))
+    return common_name(str(getattr(function, "attr", None) or getattr(function, "id", "")))
+
+
+def common_name(called: str) -> str:
+    called = re.sub("^arc", "a", called.lower().rstrip("_").removeprefix("reduce_"))
     return _SYNONYMS.get(called, called)
 
 
@@ -109,5 +115,5 @@ def number(node: ast.AST) -> float | None:
 def can_repeat(node: ast.expr) -> bool:
     """Whether writing it a second time is harmless: it draws no random numbers and calls none of the user's code."""
     calls = [inner for inner in ast.walk(node) if isinstance(inner, ast.Call)]
-    plain = all(name_of(call) in _METHODS and not getattr(call.func, "attr", "").endswith("_") for call in calls)
+    plain = all(name_of(call) in _PURE and not getattr(call.func, "attr", "").endswith("_") for call in calls)
     return plain and not any(isinstance(inner, ast.NamedExpr | ast.Await | ast.Yield) for inner in ast.walk(node))

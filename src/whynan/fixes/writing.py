@@ -77,7 +77,7 @@ def replacement(script: Script, node: ast.expr, form: str, operands: Sequence[as
         operand = operands[int(hole.id[1])]
         own = script.text_of(operand)
         needs = _needs_brackets(operand, hole, parents[hole]) or (operand is not node and not _is_whole(own))
-        if needs and operand is node and bracketed:  # take the user's brackets along, with any comment in them
+        if needs and operand is node and bracketed:  # take the user's brackets along
             own, (start, end) = script.text[slice(*bracketed)], bracketed
         elif needs:
             own = f"({own})"

@@ -25,9 +25,12 @@ class NumpyTrial(GraphTrial):
 
     def __init__(self, trace: NumpyTrace, in_update: bool) -> None:
         (symptom,) = trace.symptoms
-        end = trace.nodes[symptom.value]
-        nearest = itertools.islice(end.ancestors(lambda node: node.compute is not None), _MAX_FINITE_NODES)
-        computed = {node for value, node in trace.nodes.items() if value.producer} | set(nearest)
+        ends = _last_repeatable(trace.nodes[symptom.value])
+        traced = {node for value, node in trace.nodes.items() if value.producer}
+        computed = {node for end in ends for node in end.ancestors(traced.__contains__) if node in traced}
+        for end in ends:
+            nearest = itertools.islice(end.ancestors(lambda node: node.compute is not None), _MAX_FINITE_NODES)
+            computed.update(node for node in nearest if node.compute is not None)
         known = {node: value.source for value, node in trace.nodes.items()}
         values: dict[Node, Value] = {}
 
@@ -39,9 +42,9 @@ class NumpyTrial(GraphTrial):
         for node in sorted(computed, key=lambda node: node.serial):
             inputs = [value_of(item) if isinstance(item, Node) else item for item in node.inputs]
             ops.append(Op(node.op or "", inputs, [value_of(node)], "forward", node.site and node.site.location()))
+        symptoms = [dataclasses.replace(symptom, value=value_of(end)) for end in ends]
         self._nodes = {value: node for node, value in values.items()}
-        whole = dataclasses.replace(trace, ops=ops, symptoms=[dataclasses.replace(symptom, value=value_of(end))])
-        super().__init__(whole, in_update)
+        super().__init__(dataclasses.replace(trace, ops=ops, symptoms=symptoms), in_update)
 
     def run(self, changes: Changes, keep: Collection[Value] = ()) -> Outcome:
         if changes.numbers:
@@ -61,6 +64,17 @@ class NumpyTrial(GraphTrial):
         if not all(np.array_equal(now, was.value, equal_nan=True) for now, was in pairs):
             raise TrialError(f"{node.op} cannot be run twice")
         return [_with_dtype(node.value)]
+
+
+def _last_repeatable(symptom: Node) -> list[Node]:
+    """The symptom, or else the non-finite values that went towards it through a store or a call made only once."""
+    tainted = sorted(symptom.ancestors(lambda node: not node.finite), key=lambda node: node.serial)
+    beyond: set[Node] = set()
+    for node in tainted:
+        if any(not part.finite and (node.compute is None or part in beyond) for part in node.operands):
+            beyond.add(node)
+    handed_on = {part for node in beyond if node.compute is None for part in node.operands}
+    return [node for node in tainted if node not in beyond and (node is symptom or (node in handed_on and node.op))]
 
 
 def _with_dtype(value: Any) -> Any:

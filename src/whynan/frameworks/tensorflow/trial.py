@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
@@ -42,8 +43,14 @@ class TensorFlowTrial(GraphTrial):
         node = self._nodes[op]
         inputs = [given[self._values[slot]] if slot in self._values else slot.tensor for slot in node.inputs]
         for position, slot in enumerate(node.inputs):
-            if op in changes.numbers and names.is_number(slot) and float(slot.tensor) == changes.numbers[op][0]:
-                inputs[position] = tf.constant(changes.numbers[op][1], slot.tensor.dtype)
+            dtype = slot.tensor.dtype
+            if op in changes.numbers and names.is_number(slot):
+                old, new = (tf.constant(number, dtype) for number in changes.numbers[op])
+                inputs[position] = new if float(slot.tensor) == float(old) else inputs[position]
+            if changes.in_float32 and dtype == tf.float16:
+                inputs[position] = tf.cast(inputs[position], tf.float32 if op in changes.in_float32 else dtype)
+        if op in changes.in_float32:
+            node = dataclasses.replace(node, attrs=_in_float32(node))
         for keyword, number in changes.keywords.get(op, {}).items():
             position = [argument.name for argument in private.op_def(node.type).input_arg].index(keyword)
             inputs[position] = tf.constant(number, inputs[position].dtype)
@@ -58,6 +65,12 @@ class TensorFlowTrial(GraphTrial):
 
     def numpy(self, tensor: Any) -> Array:
         return np.array(kernels.as_array(tensor))
+
+
+def _in_float32(node: Node) -> dict[str, Any]:
+    types = {attr.name for attr in private.op_def(node.type).attr if attr.type == "type"}
+    half, single = tf.float16.as_datatype_enum, tf.float32.as_datatype_enum
+    return {name: single if name in types and value == half else value for name, value in node.attrs.items()}
 
 
 def _run(node: Node, inputs: list[Tensor]) -> list[Tensor]:

@@ -30,7 +30,7 @@ _PACKED = (Made, torch.Tensor)
 
 def prepare(trace: ProgramTrace, in_update: bool) -> Trial | None:
     outputs_only = any(symptom.kind == "output" for symptom in trace.symptoms)
-    return trace.replay and TorchTrial(trace.replay, "output" if outputs_only else "weight")
+    return TorchTrial(trace.replay, "output" if outputs_only else "weight") if trace.replay else None
 
 
 class TorchTrial(Trial):

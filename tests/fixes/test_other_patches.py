@@ -1,0 +1,125 @@
+import textwrap
+
+import pytest
+
+# In step 2 the first two samples are SPIKE times as large. `z` is the model's output, and `t` is 0 or 1.
+DATA = """\
+import numpy as np
+rng = np.random.default_rng(0)
+data = rng.normal(size=(4, 8, 4)).astype("float32")
+data[2, :2] = data[2, 0] * {spike} * np.array([[1], [-1]])
+t, start = rng.integers(2, size=(8, 3)).astype("float32"), rng.normal(size=(4, 3)).astype("float32")
+
+def loss_of(w, x):
+    z = x @ w
+{body}
+
+"""
+PROGRAMS = {
+    "jax": """\
+import jax.numpy as jnp
+from jax import jit, value_and_grad
+DATA
+@jit
+def update(w, x):
+    loss, gradient = value_and_grad(loss_of)(w, x)
+    return w - 1e-4 * gradient, loss
+
+w = jnp.asarray(start)
+for x in data:
+    w, loss = update(w, x)
+final = float(loss)
+""",
+    "tensorflow": """\
+import tensorflow as tf
+DATA
+w = tf.Variable(start)
+
+@tf.function
+def update(x):
+    with tf.GradientTape() as tape:
+        loss = loss_of(w, x)
+    w.assign_sub(1e-4 * tape.gradient(loss, w))
+    return loss
+
+for x in data:
+    loss = update(x)
+final = float(loss)
+""",
+}
+CASES = [
+    ("jax", 0, "return jnp.linalg.norm(z, axis=1).mean()", "jnp.sqrt(jnp.sum(jnp.square(z), axis=1) + 1e-12)"),
+    ("jax", 0, "return (z / jnp.linalg.norm(z, axis=1, keepdims=True)).mean()", "keepdims=True) + 1e-12)"),
+    ("jax", 0, "return z.std(axis=1).mean()", "jnp.sqrt(jnp.var(z, axis=1) + 1e-12)"),
+    ("jax", 1e3, "return jnp.log(1 + jnp.exp(z)).mean()", "import jax\n"),
+    ("jax", 1e3, "return jnp.arccos(jnp.tanh(z)).mean()", "jnp.clip(jnp.tanh(z), -0.999999, 0.999999)"),
+    ("jax", "np.nan", "return jnp.mean((z - x[:, :3]) ** 2)", "(z - jnp.nan_to_num(x[:, :3]))"),
+    ("tensorflow", 0, "return tf.reduce_mean(z / tf.norm(z, axis=1, keepdims=True))", "1e-12"),
+    (
+        "tensorflow",
+        1e3,
+        "p = tf.sigmoid(z)\nreturn -tf.reduce_mean(t * tf.math.log(p) + (1 - t) * tf.math.log(1.0 - p))",
+        "(1 - t) * tf.math.log_sigmoid(-z)",
+    ),
+    ("tensorflow", 0, "return tf.reduce_sum(t * tf.nn.softmax(tf.where(x[:, :3] != 0, z, -np.inf)))", "z, -1e9)"),
+    ("tensorflow", 0, "return tf.reduce_mean(z[tf.reduce_all(x != 0) & (t >= 0)])", "divide_no_nan"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("framework", "spike", "body", "wanted"), CASES)
+def test_the_patch_cures_the_program(mend, framework, spike, body, wanted):
+    pytest.importorskip(framework)
+    mended = mend(PROGRAMS[framework].replace("DATA", DATA.format(spike=spike, body=textwrap.indent(body, "    "))))
+    assert wanted in (mended.after or ""), mended.finding.fixes
+
+
+@pytest.mark.slow
+def test_optax_gets_an_epsilon(mend):
+    pytest.importorskip("optax")
+    mended = mend("""
+        import jax, optax
+        import jax.numpy as jnp
+        optimizer, w = optax.adam(0.1, eps=0.0), jnp.ones(3)
+
+        @jax.jit
+        def update(w, state):
+            changes, state = optimizer.update(jax.grad(lambda w: w[0] ** 2)(w), state)
+            return optax.apply_updates(w, changes), state
+
+        final = float(update(*update(w, optimizer.init(w)))[0].sum())
+    """)
+    assert "optax.adam(0.1, eps=1e-8)" in mended.after
+
+
+NUMPY = """\
+import numpy as np
+rng = np.random.default_rng(0)
+data, w = rng.normal(size=(6, 8, 4)), rng.normal(size=(4, 3))
+data[2, :2] = data[2, 0] * {spike} * np.array([[1], [-1]])
+t, losses = np.eye(3)[rng.integers(3, size=8)], []
+
+def sigmoid(z):
+    return 1 / (1 + np.exp(-z))
+
+for x in data:
+    z = x @ w
+{body}
+    w -= 1e-6 * x.T @ (p - t)
+    losses.append(loss)
+final = float(np.sum(losses) + w.sum())
+print(final)
+"""
+
+
+@pytest.mark.parametrize(
+    ("spike", "body", "wanted"),
+    [
+        (1e4, "p = np.exp(z) / np.exp(z).sum(axis=1, keepdims=True)\nloss = ((p - t) ** 2).mean()", "logaddexp.reduce"),
+        (1e4, "p = sigmoid(z)\nloss = -np.mean(t * np.log(p) + (1 - t) * np.log(1 - p))", "-np.logaddexp(0, z)"),
+        (0, "p = z / np.linalg.norm(z, axis=1, keepdims=True)\nloss = (p * t).mean()", "np.maximum("),
+    ],
+)
+def test_numpy(mend, spike, body, wanted):
+    mended = mend(NUMPY.format(spike=spike, body=textwrap.indent(body, "    ")))
+    assert wanted in (mended.after or ""), mended.finding.fixes
