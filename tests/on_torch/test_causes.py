@@ -87,6 +87,25 @@ PROGRAMS = {
         X[4, 2, 1] = math.nan
         fit(lambda i: F.mse_loss(model(X[i]), Y[i]))  # here
     """),
+    "infinity written into the data": ("bad-input", "input", 4, """
+        X[4, 2, 1] = math.inf
+        model[1] = nn.ReLU()
+        fit(lambda i: F.mse_loss(model(X[i]), Y[i]))  # here
+    """),
+    "a batch spoiled inside the loop": ("bad-input", "input", 4, """
+        def loss_of(i):
+            x = X[i].clone()
+            x[2, 1] = math.nan if i == 4 else 0
+            return model(x).sum()  # here
+        fit(loss_of)
+    """),
+    "an infinite target written inside the loop": ("bad-input", "input", 4, """
+        def loss_of(i):
+            y = Y[i].clone()
+            y[2, 1] = math.inf if i == 4 else 0
+            return F.mse_loss(model(X[i]), y)  # here
+        fit(loss_of)
+    """),
     "infinite label": ("bad-input", "input", 2, """
         y = Y.numpy().copy()
         y[2, 0, 0] = np.inf
@@ -355,6 +374,11 @@ PROGRAMS = {
             x, padding = X[i][None], torch.full((1, 8), i == 3)
             return attention(x, x, x, key_padding_mask=padding)[0].mean()  # here
         fit(loss_of, attention)
+    """),
+    "attention module with a float mask from the setup": ("fully-masked", FORWARD, 3, """
+        attention, masks = nn.MultiheadAttention(4, 2), torch.zeros(6, 8, 8)
+        masks[3, 2] = -math.inf
+        fit(lambda i: attention(X[i], X[i], X[i], attn_mask=masks[i])[0].mean(), attention)  # here
     """),
     "a mask made before training": ("fully-masked", FORWARD, 3, """
         masks = torch.zeros(6, 8, 3)

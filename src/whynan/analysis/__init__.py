@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from whynan.analysis.conclusion import conclude
 from whynan.analysis.growth import Growth, find_growth, trend
 from whynan.analysis.inquiry import Inquiry
 from whynan.analysis.numbers import show
@@ -28,7 +29,7 @@ def diagnose(trace: Trace, seen: Finding, history: History) -> Diagnosis:
             return Diagnosis(without_replay(seen, history), trace)
         kind = min((symptom.kind for symptom in shown), key=_SYMPTOM_ORDER.index)
         inquiry = Inquiry(trace, state, [symptom for symptom in shown if symptom.kind == kind])
-        diagnosis = inquiry.conclude()
+        diagnosis = conclude(inquiry)
         scale = inquiry.input_scale()
     finding = diagnosis.finding
     finding.location = finding.location or seen.location
