@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import TracebackType
 
 from whynan.finding import Report
+from whynan.imports import when_imported
 from whynan.session import Options, Session
 from whynan.stacks import hide_own_frames
 from whynan.storage import write_json
@@ -40,6 +42,7 @@ class _Child:
             self._keeping.__enter__()
         self._print_exception, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
+        when_imported("multiprocessing.process", self._follow_workers)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._on_fork)
 
@@ -53,6 +56,25 @@ class _Child:
     def _on_fork(self) -> None:
         self._name_report()
         self._session.report = Report(steps=self._session.steps, watched=self._session.report.watched)
+
+    def _follow_workers(self) -> None:
+        """A worker of `multiprocessing` calls no excepthook, and one that was forked runs no exit handlers."""
+        process = sys.modules["multiprocessing.process"].BaseProcess
+        original = process.run
+
+        @functools.wraps(original)
+        def run(worker: object) -> None:
+            steps = self._session.steps
+            try:
+                original(worker)
+            except BaseException as error:
+                hide_own_frames(error)
+                self._finish(error.__context__ or error if isinstance(error, SystemExit) else error)
+                raise
+            if self._session.steps != steps:  # a data loader's worker has nothing to report
+                self._finish(None)
+
+        process.run = run
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         self._print_exception(kind, error, hide_own_frames(error))
