@@ -43,6 +43,21 @@ def watch(
     A stop raises `NonFiniteError`. The program's own exception passes through unchanged, and its finding is in
     `run.findings`. Inside `whynan run` or another `watch`, this block takes over until it ends.
     """
+    options = checked_options(on_nan, max_failures, capsule)
+    from whynan.render.live import LivePrinter
+
+    printer = LivePrinter(sys.stderr)
+    session = Session(options, printer.update, exits=False)
+    try:
+        with watched(session):
+            yield Run(session.report)
+    finally:
+        printer.close(session.report)
+
+
+def checked_options(
+    on_nan: Policy = "stop", max_failures: int = DEFAULT_MAX_FAILURES, capsule: str | os.PathLike[str] | None = None
+) -> Options:
     if on_nan not in POLICIES:
         raise InputError(f"on_nan must be one of {', '.join(POLICIES)}, not {on_nan!r}")
     if max_failures < 1:
@@ -51,16 +66,7 @@ def watch(
         from whynan.capsule import check_destination
 
         check_destination(Path(capsule))
-    from whynan.render.live import LivePrinter
-
-    printer = LivePrinter(sys.stderr)
-    options = Options(on_nan, max_failures, None if capsule is None else os.path.abspath(capsule))
-    session = Session(options, printer.update, exits=False)
-    try:
-        with watched(session):
-            yield Run(session.report)
-    finally:
-        printer.close(session.report)
+    return Options(on_nan, max_failures, None if capsule is None else os.path.abspath(capsule))
 
 
 @contextlib.contextmanager
