@@ -95,6 +95,8 @@ class Analyst:
             session.ended_on(finding)
             return "ended"
         action, finding.state = _choose(session.options.on_nan, symptom, data["can_skip"])
+        if finding.state == _STATES["stop"] and data["written"]:
+            finding.state += ", but running statistics have taken the NaN in"
         if data["stats"]:
             self._latest = finding
         return session.trip(finding, action=action, signature=signature)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import linecache
 import os
 import re
 import subprocess
@@ -84,6 +85,11 @@ def _is_users(frame: _Frame) -> bool:
     return not _LIBRARY_HEADER.search(frame.file) and not is_own_file(frame.file)
 
 
+def _statement(file: str, line: int) -> int:
+    """GCC gives the calls in `return {...};` the line of the function's closing brace."""
+    return line - 1 if linecache.getline(file, line).strip() == "}" else line
+
+
 def _place(frames: list[_Frame]) -> Place:
     own = [frame for frame in frames if _is_users(frame)]
     if not own:
@@ -91,4 +97,4 @@ def _place(frames: list[_Frame]) -> Place:
     file, function = own[0].file, own[0].function
     forwards = [frame for frame in frames if frame.function.rpartition("::")[2] == "forward"]
     module = next((frame.function.rpartition("::")[0] for frame in forwards if frame in own), None)
-    return Place(span(file, own[0].line, function) if file else None, function, module or None, bool(forwards))
+    return Place(span(file, _statement(file, own[0].line), function) if file else None, function, module or None, bool(forwards))

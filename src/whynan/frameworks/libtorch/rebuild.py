@@ -11,16 +11,19 @@ import numpy as np
 import torch
 
 from whynan.finding import Finding
+from whynan.frameworks.libtorch import custom_functions
 from whynan.frameworks.libtorch.lines import Place
 from whynan.frameworks.torch import kinds, private
 from whynan.frameworks.torch.failure import Failure
-from whynan.frameworks.torch.sandbox import Context
+from whynan.frameworks.torch.replay import Player
+from whynan.frameworks.torch.sandbox import Capture, Context
 from whynan.frameworks.torch.tape import Call, Made, Tape, Undo
 from whynan.frameworks.torch.tensors import is_finite, tensors_in, window
 from whynan.trace import ReplayError, Role, Source, SymptomKind
 
 Data = dict[str, Any]
 
+_OWN_LINE = "line in a custom backward"
 _DTYPES = {
     "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64", "Half": "float16",
     "Float": "float32", "Double": "float64", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
@@ -48,6 +51,9 @@ _UNDISPATCHED: dict[str, tuple[Callable[..., Any], int]] = {
     "whynan::grad": (_grad, kinds.BACKWARD),
     "whynan::gradient_of": (lambda weight: weight.grad, kinds.VIEW),
     "whynan::alias": (_alias, kinds.VIEW),
+    "whynan::custom_function": (custom_functions.custom_function, 0),
+    "whynan::custom_backward_begins": (custom_functions.backward_begins, 0),
+    "whynan::custom_backward_ends": (custom_functions.backward_ends, 0),
 }
 
 
@@ -70,6 +76,7 @@ class Step:
         self._notes: dict[int, Data] = {}  # these are by storage
         self._roles: dict[int, tuple[Role, str | None]] = {}
         self._births: dict[int, Finding | None] = {}
+        self.context = Context()  # of the call that is being replayed
         self._origins: dict[int, Data] = {}  # what the recorder wrote for each call, by the id of its arguments
 
     def failure(self, kind: SymptomKind) -> Failure:
@@ -150,9 +157,14 @@ class Step:
                 previous.calls.append(self._hand_over(earlier[given["carried"]], made))
         for undo in data["undo"]:
             tape.undo.append(Undo(self._window(undo["target"]), undo["before"] and self._window(undo["before"])))
-        tape.calls = [self._call(call, packed) for call in data["calls"]]
+        calls = [self._call(call, packed) for call in data["calls"]]
+        tape.calls = custom_functions.fold_backward_passes(calls, self._in_custom_backward)
         tape.backwards = sum(bool(call.kind & kinds.BACKWARD) for call in tape.calls)
         return tape, packed
+
+    def _in_custom_backward(self, call: Call) -> None:
+        is_over = call.func is custom_functions.backward_ends
+        self.context.attrs[_OWN_LINE] = None if is_over else self.place_of(call).location
 
     def _hand_over(self, result: Any, made: Any) -> Call:
         call = Call(lambda tensor: tensor, kinds.VIEW, [result], None, [made], None, None, True, (), None)
@@ -251,7 +263,13 @@ class _Failure(Failure):
         elif not call.kind & kinds.BACKWARD:
             owner = next(filter(None, owners), None)
             context.module = f"layer {owner}" if owner and owner.isdigit() else owner or place.module
+        self.step.context = context
         return context
+
+    def _mark(self, capture: Capture, player: Player) -> None:
+        for instruction in capture.program.instructions:
+            instruction.location = instruction.attrs.pop(_OWN_LINE, None) or instruction.location
+        super()._mark(capture, player)
 
     @functools.cached_property
     def _epsilon(self) -> float | None:

@@ -25,12 +25,13 @@ struct Update {
 // It belongs to one thread.
 class Checks {
  public:
-  explicit Checks(Run& run) : run_(run), tape_(std::make_unique<Tape>(run.steps)) {}
+  explicit Checks(Run& run) : run_(run), tape_(std::make_unique<Tape>(run.steps, &pool_)) {}
 
   Tape& tape() { return *tape_; }
 
   void cut(bool keep) {
-    auto old = std::exchange(tape_, std::make_unique<Tape>(run_.steps));
+    auto old = std::exchange(tape_, std::make_unique<Tape>(run_.steps, &pool_));
+    tape_->calls.reserve(std::min(old->calls.size(), kReservedCalls));
     old->previous.reset();
     if (keep) tape_->previous = std::move(old);
     losses_.clear();
@@ -85,7 +86,7 @@ class Checks {
       return true;
     }
     Trip trip = trip_for(symptom, update);
-    trip.written = ids_of_statistics();
+    trip.written = spoiled_statistics();
     for (const auto& gradient : gradients_) trip.gradients.push_back(gradient.id);
     if (judge(trip) != Verdict::kSkip) return true;
     drop_step(update);
@@ -155,6 +156,7 @@ class Checks {
 
  private:
   static constexpr size_t kRecentCalls = 24;
+  static constexpr size_t kReservedCalls = 1024;
   static constexpr int kRoutineSkips = 2;
 
   struct Held {
@@ -210,11 +212,11 @@ class Checks {
     return trip;
   }
 
-  std::vector<Id> ids_of_statistics() const {
+  std::vector<Id> spoiled_statistics() const {
     std::vector<Id> ids;
     for (const auto& [id, given] : tape_->outside) {
       const auto is_this = [&](const Undo& undo) { return undo.is_statistic && undo.target.is_alias_of(given.tensor); };
-      if (std::any_of(tape_->undo.begin(), tape_->undo.end(), is_this)) ids.push_back(id);
+      if (std::any_of(tape_->undo.begin(), tape_->undo.end(), is_this) && !is_finite(given.tensor)) ids.push_back(id);
     }
     return ids;
   }
@@ -244,6 +246,8 @@ class Checks {
   }
 
   Run& run_;
+  // Small blocks that live for a step slow down the program's own use of malloc.
+  std::pmr::unsynchronized_pool_resource pool_{{.max_blocks_per_chunk = 0, .largest_required_pool_block = 1 << 16}};
   std::unique_ptr<Tape> tape_;
   std::vector<Held> losses_;
   std::vector<Held> gradients_;  // the results of the latest `autograd::grad`

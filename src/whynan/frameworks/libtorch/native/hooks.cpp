@@ -55,7 +55,11 @@ Run* run = nullptr;
 pthread_key_t recorder_key;
 thread_local Recorder* this_recorder = nullptr;
 thread_local const at::RecordFunction* outermost = nullptr;
+thread_local const Op* outermost_op = nullptr;
+thread_local int nested_ops = 0;
+thread_local bool is_muted = false;
 thread_local bool paused = false;
+thread_local bool in_custom_backward = false;
 struct sigaction previous_abort;
 
 Recorder* recorder() {
@@ -87,6 +91,8 @@ void quietly(const char* doing, const auto& work) {
 }
 
 std::unique_ptr<at::ObserverContext> on_op_start(const at::RecordFunction& call) {
+  constexpr int kManyOps = 6;  // about where to mute them costs less than to ignore them
+  if (outermost && ++nested_ops == kManyOps) outermost_op->is_nest = true;
   if (outermost || c10::ParallelGuard::is_enabled()) return nullptr;
   if (auto* own = recorder()) {
     quietly("recording an op", [&] {
@@ -94,6 +100,10 @@ std::unique_ptr<at::ObserverContext> on_op_start(const at::RecordFunction& call)
       if (!op || call.inputs().size() < op->arguments) return;
       own->begin(*op, call.inputs());
       outermost = &call;
+      outermost_op = op;
+      nested_ops = 0;
+      is_muted = op->is_nest && !at::hasThreadLocalCallbacks();
+      if (is_muted) at::enableRecordFunction(false);
     });
   }
   return nullptr;
@@ -103,6 +113,7 @@ void on_op_end(const at::RecordFunction& call, at::ObserverContext*) {
   if (outermost != &call) return;
   quietly("recording an op", [&] { this_recorder->end(call.outputs()); });
   outermost = nullptr;
+  if (is_muted) at::enableRecordFunction(true);
 }
 
 void watch_backward(const Tensors& roots, const Tensors& seeds, const Tensors& inputs, bool create_graph,
@@ -114,6 +125,33 @@ void watch_backward(const Tensors& roots, const Tensors& seeds, const Tensors& i
   real();
   quietly("recording a backward pass", [&] { own->after_backward(); });
 }
+
+// The backward pass is not recorded, as autograd can do it again. But Python cannot run the program's own `backward`.
+struct CustomBackwardBegins : torch::autograd::FunctionPreHook {
+  explicit CustomBackwardBegins(const torch::autograd::Node& node) : node(reinterpret_cast<int64_t>(&node)) {}
+
+  Tensors operator()(const Tensors& given) override {
+    if (this_recorder && paused && !outermost && run->active) {
+      quietly("recording a backward pass", [&] { this_recorder->add_call(kCustomBackwardBegins, {node}, given); });
+      at::enableRecordFunction(true);  // the engine puts this back after the node
+      paused = false;
+      in_custom_backward = true;
+    }
+    return given;
+  }
+
+  int64_t node;
+};
+
+struct CustomBackwardEnds : torch::autograd::FunctionPostHook {
+  Tensors operator()(const Tensors& gradients, const Tensors&) override {
+    if (std::exchange(in_custom_backward, false)) {
+      paused = true;
+      quietly("recording a backward pass", [&] { this_recorder->add_call(kCustomBackwardEnds, {gradients}, {}); });
+    }
+    return gradients;
+  }
+};
 
 // Recording an update costs a copy of the weights, so it is done only while a fault in it is plausible.
 bool is_worth_recording(const Update& update, const Recorder& own) {
@@ -170,15 +208,16 @@ bool finish(bool has_failed) {
   bool is_to_blame = false;
   if (this_recorder && !paused) {
     quietly("checking the last step", [&] {
-      if (outermost) this_recorder->rejected();  // nothing catches its exception, so the stack was not unwound
+      // An exception that nothing catches does not unwind the stack, so its op never ends.
+      if (outermost && std::current_exception()) this_recorder->rejected();
       is_to_blame = this_recorder->checks.at_end(has_failed);
     });
   }
-  run->publish();
   return is_to_blame;
 }
 
-// A failed assert and an uncaught exception both end in `abort`.
+// A failed assert and an uncaught exception both end in `abort`. So does a corrupt heap, so nothing is allocated
+// unless the program has just looked at a non-finite value.
 void on_abort(int number) {
   sigaction(SIGABRT, &previous_abort, nullptr);
   finish(/*has_failed=*/true);
@@ -199,10 +238,20 @@ void start(const char* analyst) {
   struct sigaction action = {};
   action.sa_handler = on_abort;
   sigaction(SIGABRT, &action, &previous_abort);
-  on_exit([](int status, void*) { finish(status != 0); }, nullptr);
+  on_exit(
+      [](int status, void*) {
+        finish(status != 0);
+        run->publish();
+      },
+      nullptr);
 }
 
 }  // namespace
+
+void watch_custom_backward(torch::autograd::Node& node) {
+  node.add_pre_hook(std::make_unique<CustomBackwardBegins>(node));
+  node.add_post_hook(std::make_unique<CustomBackwardEnds>());
+}
 
 #ifdef WHYNAN_LINKED
 

@@ -5,6 +5,8 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -28,6 +30,7 @@ struct Op {
   bool normalizes = false;  // updates running statistics, though its schema does not say so
   bool partial = false;     // has finite arguments with no finite result
   bool is_loss = false;
+  mutable std::atomic<bool> is_nest{false};  // it was seen to call many other ops
 };
 
 // Steps of the program that pass through no dispatcher. The Python side has a function for each.
@@ -35,15 +38,20 @@ inline const Op kBackward{"whynan::backward"};
 inline const Op kGrad{"whynan::grad"};
 inline const Op kGradientOf{"whynan::gradient_of"};
 inline const Op kAlias{"whynan::alias"};
+inline const Op kCustomFunction{"whynan::custom_function"};
+inline const Op kCustomBackwardBegins{"whynan::custom_backward_begins"};
+inline const Op kCustomBackwardEnds{"whynan::custom_backward_ends"};
 
 inline bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
   return std::find(words.begin(), words.end(), word) != words.end();
 }
 
-inline Op describe(const c10::OperatorHandle& handle) {
+inline void describe(const c10::OperatorHandle& handle, Op& op) {
   const auto& schema = handle.schema();
   const auto& arguments = schema.arguments();
-  Op op{schema.name() + "." + schema.overload_name(), arguments.size(), schema.returns().size()};
+  op.name = schema.name() + "." + schema.overload_name();
+  op.arguments = arguments.size();
+  op.results = schema.returns().size();
   const std::string name = schema.name().substr(schema.name().rfind(':') + 1);
   const std::string stem = name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
 
@@ -65,7 +73,6 @@ inline Op describe(const c10::OperatorHandle& handle) {
   op.partial = is_among(stem, {"div", "reciprocal", "log", "log2", "log10", "log1p", "logit", "sqrt", "rsqrt", "pow",
                                "exp", "acos", "asin", "atanh", "mean", "std", "var"});
   op.is_loss = name.find("_loss") != std::string::npos || name.find("cross_entropy") != std::string::npos;
-  return op;
 }
 
 // Null for a profiler's range, which is no op.
@@ -77,7 +84,8 @@ inline const Op* op_of(const at::RecordFunction& call) {
   if (auto found = all.find(call.name()); found != all.end()) return &found->second;
   const auto name = call.operator_name();
   const auto handle = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-  return handle ? &all.emplace(call.name(), describe(*handle)).first->second : nullptr;
+  if (handle) describe(*handle, all[call.name()]);
+  return handle ? &all[call.name()] : nullptr;
 }
 
 }  // namespace whynan

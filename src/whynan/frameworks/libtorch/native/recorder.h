@@ -93,12 +93,20 @@ class Recorder {
     checks.set_gradients(gradients);
   }
 
+  // A step of the program that is no op.
+  void add_call(const Op& op, std::vector<c10::IValue> arguments, const Tensors& results) {
+    Call call{.op = &op, .site = &op == &kGradientOf ? nullptr : here(), .grad_enabled = true};
+    call.arguments = tape().pack(Values(arguments));
+    for (const auto& result : results) {
+      if (result.defined()) call.results.push_back(tape().add_result(result));
+    }
+    tape().calls.push_back(std::move(call));
+  }
+
   // The program's own writes to its weights are over. If a library optimizer follows, they were not the update.
   void end_hand_update(bool is_real) {
     if (auto update = std::exchange(hand_update_, std::nullopt); update && is_real) checks.after(*update);
   }
-
-  bool is_updating_by_hand() const { return hand_update_.has_value(); }
 
   Checks checks;
   const char* optimizer = nullptr;     // the library optimizer whose ops are being recorded
@@ -152,15 +160,6 @@ class Recorder {
     if (optimizer && call_.op->name == "aten::add_.Scalar")
       added_next_to_nothing |= arguments_[1].toScalar().toDouble() < 1e-38;
     if (!call_.results.empty() || !call_.op->written.empty()) tape().calls.push_back(std::move(call_));
-  }
-
-  void add_call(const Op& op, std::vector<c10::IValue> arguments, const Tensors& results) {
-    Call call{.op = &op, .site = &op == &kGradientOf ? nullptr : here(), .grad_enabled = true};
-    call.arguments = tape().pack(Values(arguments));
-    for (const auto& result : results) {
-      if (result.defined()) call.results.push_back(tape().add_result(result));
-    }
-    tape().calls.push_back(std::move(call));
   }
 
   void start_backward(const Tensors& roots) {

@@ -1,7 +1,10 @@
 // The calls of one step. It holds the tensors that came from outside, and none that the step computed.
 #pragma once
 
+#include <torch/csrc/autograd/function.h>
+
 #include <map>
+#include <memory_resource>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -73,6 +76,9 @@ struct Undo {
   bool is_statistic;
 };
 
+// Has the ops in the backward pass of a program's own `torch::autograd::Function` recorded. It is in hooks.cpp.
+void watch_custom_backward(torch::autograd::Node& node);
+
 class Tape {
  public:
   struct Memory {
@@ -84,11 +90,13 @@ class Tape {
     bool is_saved = false;
   };
 
-  explicit Tape(int64_t step) : step(step) {}
+  explicit Tape(int64_t step, std::pmr::memory_resource* pool = std::pmr::new_delete_resource())
+      : step(step), calls(pool), outside(pool), known_(pool), memory_(pool) {}
 
   // The tensor's number. One that no recorded call returned becomes an outside tensor.
   Id id_of(const at::Tensor& tensor) {
     const auto* known = find(tensor);
+    if (known && !known->node && is_from_custom_function(tensor)) return add_custom_function(tensor, known->id);
     if (known && !(is_new_leaf(*known, tensor) || has_moved(*known, tensor))) return known->id;
     if (!is_plain(tensor)) return remember(tensor);  // calls that take it are left out of the replay
     const Id maker = memory_of(tensor).maker;
@@ -111,7 +119,7 @@ class Tape {
   Id add_result(const at::Tensor& tensor) {
     if (auto found = known_.find(tensor.unsafeGetTensorImpl());
         found != known_.end() && !has_moved(found->second, tensor)) {
-      found->second.requires_grad = tensor.requires_grad();
+      found->second.update(tensor);
       return found->second.id;
     }
     const Id id = remember(tensor);
@@ -164,8 +172,8 @@ class Tape {
 
   const int64_t step;
   std::unique_ptr<Tape> previous;  // kept for a step, as its results may live on
-  std::vector<Call> calls;
-  std::map<Id, Outside> outside;
+  std::pmr::vector<Call> calls;
+  std::pmr::map<Id, Outside> outside;
   Tensors leaves;  // the outside tensors that gather a gradient
   std::vector<Undo> undo;
   int backwards = 0;
@@ -177,7 +185,15 @@ class Tape {
     WeakTensor pin;
     const c10::StorageImpl* storage;
     Id id;
-    bool requires_grad;
+    bool requires_grad = false;
+    const torch::autograd::Node* node = nullptr;  // only ever compared, as it may be gone
+    int64_t output = 0;
+
+    void update(const at::Tensor& tensor) {
+      requires_grad = tensor.requires_grad();
+      node = torch::autograd::impl::grad_fn_unsafe(tensor);
+      output = node ? tensor.output_nr() : 0;
+    }
   };
 
   const Known* find(const at::Tensor& tensor) const {
@@ -192,7 +208,8 @@ class Tape {
   static bool has_moved(const Known& known, const at::Tensor& tensor) { return known.storage != storage_of(tensor); }
 
   Id remember(const at::Tensor& tensor) {
-    Known known{WeakTensor(tensor.getIntrusivePtr()), storage_of(tensor), next_id_, tensor.requires_grad()};
+    Known known{WeakTensor(tensor.getIntrusivePtr()), storage_of(tensor), next_id_};
+    known.update(tensor);
     known_.insert_or_assign(tensor.unsafeGetTensorImpl(), std::move(known));
     return next_id_++;
   }
@@ -222,8 +239,43 @@ class Tape {
     return id;
   }
 
-  std::unordered_map<const c10::TensorImpl*, Known> known_;
-  std::unordered_map<const c10::StorageImpl*, Memory> memory_;
+  // Its `forward` was recorded as ops with no gradient, and then the result was given a node. One result is handled.
+  static bool is_from_custom_function(const at::Tensor& tensor) {
+    const auto* node = torch::autograd::impl::grad_fn_unsafe(tensor);
+    return node && node->num_inputs() == 1 && node->name().find("CppNode") != std::string::npos;
+  }
+
+  Id add_custom_function(const at::Tensor& result, Id without_graph) {
+    auto& node = *torch::autograd::impl::grad_fn_unsafe(result);
+    std::vector<Argument> inputs;
+    for (const auto& edge : node.next_edges()) inputs.push_back(Argument::tensor(id_at(edge)));
+    const Id id = remember(result);
+    calls.push_back({.op = &kCustomFunction,
+                     .site = calls.empty() ? nullptr : calls.back().site,
+                     .arguments = {c10::IValue(reinterpret_cast<int64_t>(&node)), Argument::tensor(without_graph),
+                                   std::move(inputs)},
+                     .results = {id},
+                     .grad_enabled = true});
+    watch_custom_backward(node);
+    return id;
+  }
+
+  // The tensor whose gradient goes along this edge.
+  Id id_at(const torch::autograd::Edge& edge) const {
+    if (!edge.is_valid()) return kNoTensor;
+    for (const auto& leaf : leaves) {
+      const auto* known = find(leaf);
+      if (known && torch::autograd::impl::try_get_grad_accumulator(leaf) == edge.function) return known->id;
+    }
+    Id latest = kNoTensor;  // an earlier node may have had the same address
+    for (const auto& [address, known] : known_) {
+      if (known.node == edge.function.get() && known.output == edge.input_nr) latest = std::max(latest, known.id);
+    }
+    return latest;
+  }
+
+  std::pmr::unordered_map<const c10::TensorImpl*, Known> known_;
+  std::pmr::unordered_map<const c10::StorageImpl*, Memory> memory_;
   Id next_id_ = 0;
   size_t undo_bytes_ = 0;
 };
