@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
 
 import whynan
+from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
 
 pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")

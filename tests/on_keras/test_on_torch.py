@@ -5,6 +5,7 @@ import json
 import sys
 
 import pytest
+
 from support.programs import execute, write_script
 
 pytestmark = [

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+
 from support.programs import ROOT, whynan_run
 
 pytest.importorskip("tensorflow")

@@ -2,9 +2,9 @@ import contextlib
 
 import numpy as np
 import pytest
-from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
 
 import whynan
+from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
 
 tf = pytest.importorskip("tensorflow")
 v1 = tf.compat.v1

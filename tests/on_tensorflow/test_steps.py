@@ -6,9 +6,9 @@ import weakref
 
 import numpy as np
 import pytest
-from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
 
 import whynan
+from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
 from whynan.errors import InputError
 
 tf = pytest.importorskip("tensorflow")
@@ -252,3 +252,10 @@ def test_a_batch_that_the_program_skips_still_spoils_the_moving_average():
         model(batches()[0][0])
 
     assert verdict(stopped_by(program)) == ("log-of-zero", "forward", 2)
+
+
+def test_an_expression_with_a_comparison_is_underlined_despite_autograph():
+    def loss_of(x, kernel):
+        return 2 * tf.reduce_mean((x @ kernel)[x[:, 0] == 0])
+
+    assert_blames(stopped_by(lambda: train(loss_of, batches()[0])), "tf.reduce_mean((x @ kernel)[x[:, 0] == 0])")

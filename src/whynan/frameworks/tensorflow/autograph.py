@@ -13,6 +13,8 @@ import linecache
 from whynan import source
 from whynan.finding import Location
 
+_COMPARISONS: dict[str, ast.cmpop] = {"ag__.eq": ast.Eq(), "ag__.not_eq": ast.NotEq()}
+
 
 @functools.lru_cache(maxsize=4096)
 def original(generated_file: str, span: Location, filename: str, line: int, function: str) -> Location:
@@ -29,13 +31,15 @@ def original(generated_file: str, span: Location, filename: str, line: int, func
 
 
 class _Restore(ast.NodeTransformer):
-    """Undoes `ag__.ld(name)` and `ag__.converted_call(function, args, kwargs, scope)`."""
+    """Undoes `ag__.ld(name)`, `ag__.eq(a, b)` and `ag__.converted_call(function, args, kwargs, scope)`."""
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         called = ast.unparse(node.func)
         if called == "ag__.ld":
             return node.args[0]
+        if called in _COMPARISONS:
+            return ast.Compare(node.args[0], [_COMPARISONS[called]], [node.args[1]])
         if called == "ag__.converted_call" and isinstance(node.args[1], ast.Tuple):
             return ast.Call(node.args[0], node.args[1].elts, getattr(node.args[2], "keywords", []))
         return node
