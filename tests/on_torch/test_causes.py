@@ -19,6 +19,7 @@ LOSSES = [
     ("out-of-domain", FORWARD, "torch.acos(out.tanh() / 2 + 2 * (1 - gate)).mean()"),
     ("out-of-domain", FORWARD, "F.kl_div(out.log_softmax(1), y.softmax(1) - 2 * (1 - gate), reduction='sum')"),
     ("out-of-domain", FORWARD, "((out.exp() * (2 * gate - 1)) ** 1.5).mean()"),
+    ("out-of-domain", FORWARD, "torch.logdet(torch.diag(out[:, 0].exp() * (2 * gate[:, 0] - 1)))"),
     ("divide-by-zero", FORWARD, "(out / gate).mean()"),
     ("divide-by-zero", FORWARD, "(out * (1 / gate)).mean()"),
     ("divide-by-zero", FORWARD, "(out * gate.rsqrt()).mean()"),
@@ -175,6 +176,12 @@ PROGRAMS = {
         X[..., 0] = 0
         optimizer = torch.optim.RMSprop(model.parameters(), eps=0, foreach=True)
         model(X[0]).sum().backward()
+        optimizer.step()  # here
+    """),
+    "Adamax in float16": ("optimizer-epsilon", "update", 0, """
+        X[..., 0] = 0
+        optimizer = torch.optim.Adamax(model.half().parameters())
+        model(X[0].half()).sum().backward()
         optimizer.step()  # here
     """),
     "fused Adam with no epsilon": ("optimizer-epsilon", "update", 0, """

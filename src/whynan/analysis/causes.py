@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import math
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whynan.analysis.birth import Birth
+from whynan.analysis.birth import Birth, expression_at
 from whynan.analysis.numbers import first, is_float, limits, peak, show, show_index
 from whynan.trace import Op, Value
 from whynan.vocabulary import (
@@ -73,6 +74,12 @@ def leftovers(birth: Birth) -> Op | None:
 def literal_nan(birth: Birth) -> Verdict | None:
     if not any(isinstance(operand, float) and math.isnan(operand) for operand in birth.op.inputs):
         return None
+    op, call = birth.op, expression_at(birth.op.location)
+    if op.name in ("fill", "where") and op.phase == "forward" and isinstance(call, ast.Call):
+        written, called = ast.unparse(call).lower(), ast.unparse(call.func).rpartition(".")[2]
+        if "nan" not in written and not any(word in called for word in ("fill", "full", "where")):
+            why = f"{called} answers with NaN for an argument outside its domain."
+            return Verdict("out-of-domain", f"{called} of an argument outside its domain", why)
     return Verdict("bad-input", "a NaN given as a plain number", f"{birth.op.name} was handed NaN as a number.")
 
 
@@ -98,8 +105,8 @@ def fully_masked(birth: Birth) -> Verdict | None:
     if op.name == "log" and birth.at(0) == 0 and (total := _near(op.inputs[0], {"sum"}, {"abs"})):
         exp = _near(total.inputs[0], {"exp"}, {"mul", "where"})
         scores = birth.arrays.get(exp.operands[0]) if exp and exp.operands else None
-        if scores is not None and (rows := np.all(scores == -np.inf, axis=_axes(total, default=None))).any():
-            why = f"every score in a row is -inf, so their exponentials sum to 0. {_rows(np.asarray(rows))}"
+        if scores is not None and (rows := np.asarray(np.all(scores == -np.inf, axis=_axes(total, None)))).any():
+            why = f"every score in a row is -inf, so their exponentials sum to 0. {_rows(rows)}"
             return Verdict("fully-masked", "a logsumexp over a row that is all -inf", why.strip())
     if op.name == "attention" and any(_has_masked_row(birth.array(i)) for i in range(len(op.inputs))):
         return Verdict("fully-masked", what, "the attention mask leaves one query with nothing to attend to.")
@@ -249,11 +256,11 @@ def optimizer_epsilon(birth: Birth) -> Verdict | None:
     eps = op.attrs.get("eps")
     dtype = birth.value.dtype
     if position is not None:
-        added = _near(op.inputs[position], {"add"}, {"sqrt", "div", "mul"})
+        added = _near(op.inputs[position], {"add"}, {"sqrt", "div", "mul", "maximum"})
         # Only an adaptive optimizer divides each element by the root of its own running square.
         root = op if op.name == "rsqrt" else _near(op.inputs[position], {"sqrt"}, {"add", "div", "mul"})
         adaptive = root is not None and not _near(root.inputs[0], REDUCTIONS, {"add"})
-        if not (adaptive or ("optimizer" in op.attrs and (eps is not None or root or added))):
+        if not (adaptive or ("optimizer" in op.attrs and eps is not None and added and not root)):
             return None
         numbers = [operand for operand in (added.inputs if added else ()) if not isinstance(operand, Value)]
         eps = numbers[0] if eps is None and numbers else eps
