@@ -63,7 +63,7 @@ def _add_history(finding: Finding, history: History, step: int, may_be_divergenc
     finding.trend = trend(history, growth)
     if growth and may_be_divergence:
         _call_it_divergence(finding, growth)
-    elif growth and finding.cause != "bad-input":
+    elif growth and finding.cause not in ("bad-input", "divergence"):
         finding.notes.append(f"the run was also diverging: {growth.sentence}")
 
 
