@@ -1,11 +1,11 @@
 """Run many small training programs on three gloo ranks, and write what each rank saw to RANK.json.
 
-A line that ends in `# origin: NAME` is the one to blame in the scenarios whose names start with NAME.
+A line that ends in `# origin: FAULT` is the one to blame for that fault. Arguments pick scenarios by glob.
 """
 
 import contextlib
-import copy
 import fnmatch
+import gc
 import hashlib
 import json
 import os
@@ -341,7 +341,7 @@ def observe(program, policy):
             seen |= {"finite": bool(flat.isfinite().all()), "weights": hashlib.sha1(flat.numpy()).hexdigest()}
         else:
             seen["result"] = result
-    return seen | ({"report": to_json(copy.deepcopy(run._report))} if run else {})
+    return seen | ({"report": to_json(run._report)} if run else {})
 
 
 def worker(rank, patterns):
@@ -360,4 +360,5 @@ def worker(rank, patterns):
 
 if __name__ == "__main__":
     torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))  # so that the ranks share its imports
+    gc.freeze()  # whynan looks through the heap for schedulers, once a scenario
     mp.start_processes(worker, (sys.argv[1:] or ["*"],), WORLD, start_method="fork")

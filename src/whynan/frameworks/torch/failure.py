@@ -17,7 +17,15 @@ from whynan.frameworks.torch.sandbox import Capture, Context, Sandbox
 from whynan.frameworks.torch.sites import ModuleNames, Site, locations
 from whynan.frameworks.torch.snapshot import Snapshot
 from whynan.frameworks.torch.tape import Call, Tape
-from whynan.frameworks.torch.tensors import PLAIN, has_storage, is_finite, is_readable, is_trainable, tensors_in
+from whynan.frameworks.torch.tensors import (
+    PLAIN,
+    has_storage,
+    is_finite,
+    is_out_of_memory,
+    is_readable,
+    is_trainable,
+    tensors_in,
+)
 from whynan.frameworks.torch.trace import ProgramTrace
 from whynan.trace import ReplayError, Role, Source, SymptomKind
 
@@ -73,6 +81,14 @@ class Failure:
         return source, self.recall(tensor, source)
 
     def trace(self) -> ProgramTrace:
+        try:
+            return self._capture()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise MemoryError from None
+            raise
+
+    def _capture(self) -> ProgramTrace:
         capture, replay = Capture(self._describe, self.names.path), self.replay
         notes = ["the step began before the last update, so it was run again with newer weights."] * (
             replay.tapes[0].step != self.tape.step
@@ -95,7 +111,7 @@ class Failure:
         if player.errors:
             call, error = player.errors[0]
             reason = f"{kinds.name_of(call.func) or 'a call'} failed when it was run again: {str(error)[:200]}"
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error):
+            if any(is_out_of_memory(error) for _, error in player.errors):
                 raise ReplayError("there was not enough memory")
             if not any(instruction.symptom for instruction in capture.program.instructions):
                 raise ReplayError(reason)

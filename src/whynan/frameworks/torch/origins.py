@@ -152,6 +152,10 @@ class Origins:
             finding = self._session.examine(failure.trace, seen, with_fixes=False).finding
             self._remember(base, _Note(None, finding if finding.op else None))
 
+    def note_origin(self, tensor: torch.Tensor, origin: Finding) -> None:
+        if has_storage(tensor) and not self._note_on(tensor):
+            self._remember(tensor, _Note(None, origin))
+
     def _remember(self, tensor: torch.Tensor, note: _Note) -> None:
         self._notes[private.storage_key(tensor)] = StorageWeakRef(tensor.untyped_storage()), note
         if len(self._notes) >= self._purge_at:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +14,7 @@ from whynan.frameworks.torch import private
 from whynan.trace import Source, SymptomKind
 from whynan.vocabulary import names
 
+_SEQUENCES = (list, tuple)
 _UPDATES_STATISTICS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_impl_index")
 _DOES_NOT_READ = names(
     "copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ empty_like zeros_like ones_like full_like "
@@ -62,18 +62,18 @@ class Instruction:
     symptom: SymptomKind | None = None
     name: str | None = None  # the symptom's
 
-    @property
+    @functools.cached_property
     def writes(self) -> list[Ref]:
-        return [] if self.op is None else list(refs_in(written_arguments(self.op, self.args, self.kwargs)))
+        return [] if self.op is None else refs_in(written_arguments(self.op, self.args, self.kwargs))
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[Ref]:
         """The tensors whose values matter, which leaves out those that only give a shape or take the result."""
         if self.op is None:
             return list(self.args)
-        outs = {argument.name for argument in private.schema(self.op).arguments if argument.is_out}
+        outs = _out_arguments(self.op)
         args = self.args[1:] if op_name(self.op) in _DOES_NOT_READ else self.args
-        return list(refs_in([args, [value for name, value in self.kwargs.items() if name not in outs]]))
+        return refs_in([args, [value for name, value in self.kwargs.items() if name not in outs]])
 
 
 @dataclass
@@ -116,18 +116,24 @@ class Program:
             given.tensor = given.tensor[given.start // size : -(-max(end for _, end in spans) // size)]
 
 
-def refs_in(item: Any) -> Iterator[Ref]:
-    if isinstance(item, Ref):
-        yield item
-    elif isinstance(item, list | tuple):
-        for part in item:
-            if isinstance(part, Ref | list | tuple):
-                yield from refs_in(part)
+def refs_in(item: Any) -> list[Ref]:
+    found = []
+    for part in item if isinstance(item, _SEQUENCES) else (item,):
+        if type(part) is Ref:
+            found.append(part)
+        elif isinstance(part, _SEQUENCES):
+            found += refs_in(part)
+    return found
 
 
 @functools.cache
 def op_name(op: Any) -> str:
     return private.schema(op).name.partition("::")[2]
+
+
+@functools.cache
+def _out_arguments(op: Any) -> set[str]:
+    return {argument.name for argument in private.schema(op).arguments if argument.is_out}
 
 
 @functools.cache

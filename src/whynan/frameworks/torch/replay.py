@@ -12,7 +12,7 @@ import torch
 from whynan.frameworks.torch import kinds, private, randomness
 from whynan.frameworks.torch.parallel.wrappers import unwrapped
 from whynan.frameworks.torch.sandbox import Sandbox, WithStandIns
-from whynan.frameworks.torch.tape import Call, Made, Tape
+from whynan.frameworks.torch.tape import Call, Made, Tape, made_in
 from whynan.frameworks.torch.tensors import (
     PLAIN,
     has_graph,
@@ -52,12 +52,9 @@ class Replay:
             earlier = [Call(*call) for call in previous.calls if not call[1] & skipped]
             self.calls, self.earlier, self.tapes = earlier + self.calls, len(earlier), [previous, tape]
         self.last_use: dict[int, int] = {}
-        for position, call in enumerate(self.calls):
-            map_nested((call.args, call.kwargs, call.outputs), Made, lambda m, at=position: self._used(m, at))
-        map_nested(self.wanted, Made, lambda made: self._used(made, len(self.calls)))
-
-    def _used(self, made: Made[torch.Tensor], position: int) -> None:
-        self.last_use[id(made)] = position
+        self.uses = [made_in([call.args, call.kwargs, call.outputs]) for call in self.calls]
+        for position, used in enumerate([*self.uses, made_in(self.wanted)]):
+            self.last_use.update(dict.fromkeys(map(id, used), position))
 
     def _needs(self, previous: Tape) -> bool:
         if self.weights and previous.backwards and not self.tape.has_backward() and self.tape.batch_size is None:
@@ -140,7 +137,8 @@ class Player:
             for made, tensor in zip(outputs, tensors_in(result), strict=False):
                 if made is not None:
                     self._results[id(made)] = tensor
-            map_nested((call.args, call.kwargs, call.outputs), Made, lambda made, at=position: self._drop(made, at))
+            for made in self._replay.uses[position]:
+                self._drop(made, position)
 
     def _drop(self, made: Made[torch.Tensor], position: int) -> None:
         carried_over = position < self._replay.earlier and made() is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,6 +26,11 @@ _GATHERS = frozenset({"index", "index_select", "stack", "cat", "clone"})
 
 def _key(tensor: torch.Tensor) -> int:
     return private.storage_key(tensor) if has_storage(tensor) else private.tensor_key(tensor)
+
+
+@functools.cache
+def _is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags or "Generator" in str(private.schema(op))
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,7 +77,7 @@ class Sandbox(private.TorchDispatchMode):
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        given = {_key(tensor) for tensor in tensors_in((args, kwargs))}
+        given = set(map(_key, tensors_in((args, kwargs) if kwargs else args)))
         for tensor in tensors_in(result):
             if (key := _key(tensor)) not in given:
                 self._own[key] = StorageWeakRef(tensor.untyped_storage()) if has_storage(tensor) else tensor
@@ -123,14 +129,14 @@ class Capture(Sandbox):
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         instruction = self._describe_op(func, args, kwargs)
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if is_random := _is_random(func):
             self._save_random_state(instruction, args, kwargs)
         written = list(tensors_in(written_arguments(func, args, kwargs)))
         grown = [tensor for tensor in written if has_storage(tensor) and not tensor.numel()]
         for tensor in written:
             self._copy_input_before_write(self._ref(tensor).slot)
         kwargs_before = map_nested(kwargs, torch.Tensor, self._ref) if grown else None
-        given = {_key(tensor) for tensor in tensors_in((args, kwargs))} - {_key(tensor) for tensor in grown}
+        given = set(map(_key, tensors_in((args, kwargs) if kwargs else args))).difference(map(_key, grown))
         result = super().execute(func, args, kwargs)
         outputs = list(tensors_in(result))
         if not written and all(_key(tensor) in given for tensor in outputs):
@@ -141,10 +147,10 @@ class Capture(Sandbox):
             return result
         instruction.args = map_nested(list(args), torch.Tensor, self._ref)
         instruction.kwargs = kwargs_before or map_nested(kwargs, torch.Tensor, self._ref)
-        # It draws from the default generator instead, which is given the saved state.
-        instruction.args, instruction.kwargs = map_nested(
-            (instruction.args, instruction.kwargs), torch.Generator, lambda _: None
-        )
+        if is_random:  # it draws from the default generator instead, which is given the saved state
+            instruction.args, instruction.kwargs = map_nested(
+                (instruction.args, instruction.kwargs), torch.Generator, lambda _: None
+            )
         if source := self._gathered_from(instruction, outputs):
             instruction.op = None
             self.program.inputs[self._new_slot(outputs[0])] = Input(_flat(outputs[0]), source)

@@ -44,6 +44,13 @@ class Undo(NamedTuple):
     before: torch.Tensor | None
 
 
+def made_in(packed: Any) -> list[Made[torch.Tensor]]:
+    kind = type(packed)
+    if kind is list or kind is tuple or kind is dict:
+        return [made for part in (packed.values() if kind is dict else packed) for made in made_in(part)]
+    return [packed] if kind is Made else []
+
+
 class Tape:
     def __init__(self, step: int, previous: Tape | None = None) -> None:
         self.step = step

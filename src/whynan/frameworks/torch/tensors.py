@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SEQUENCES, _NUMBERS = (tuple, list), (int, float, bool, type(None))
 _CONTAINERS = (*_SEQUENCES, dict, Mapping)
+_NO_MEMORY = ("allocate memory", "bad_alloc", "out of memory")
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 _WIDE = frozenset({torch.float32, torch.float64, torch.bfloat16})  # their norms seldom overflow
 _PLAIN, _dtype = frozenset(PLAIN), operator.attrgetter("dtype")
@@ -116,6 +117,11 @@ def to_numpy(tensor: torch.Tensor) -> Array:
         return tensor.float().numpy(force=True)
     # Copied first, as memory that NumPy has seen can never be resized again, and FSDP frees weights that way.
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True).numpy(force=True)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, PyTorch raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(words in str(error) for words in _NO_MEMORY)
 
 
 def window(

@@ -15,6 +15,7 @@ from whynan.frameworks.torch.tensors import (
     has_storage,
     is_finite,
     is_float,
+    is_out_of_memory,
     map_nested,
     tensors_in,
     to_numpy,
@@ -55,8 +56,14 @@ class ProgramTrace(Trace):
         # No tensor here requires a gradient, but the RNN kernels only keep what their backward needs in grad mode.
         with private.functions_unhooked(), plain_pytorch(), torch.enable_grad():
             machine = _Machine(self.program, precise, self.unwritten_fill)
-            for stage in self.lowering.stages:
-                machine.advance(stage, visit)
+            try:
+                for stage in self.lowering.stages:
+                    machine.advance(stage, visit)
+            except (RuntimeError, ReplayError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                # The run in float64 only adds detail. Without any other, the blame would rest on half a step.
+                raise (ReplayError if precise else MemoryError)("there was not enough memory") from None
 
     def reference(self, op: Op, operands: list[Array]) -> list[Array] | None:
         instruction = self.lowering.instructions.get(op)
@@ -68,15 +75,11 @@ class ProgramTrace(Trace):
             tensor = torch.tensor(given[ref]) if ref in given else torch.zeros(ref.shape)
             return tensor.to(_wide(ref.dtype))
 
-        with private.functions_unhooked(), plain_pytorch():
+        with private.functions_unhooked(), plain_pytorch(), contextlib.suppress(RuntimeError):
             args, kwargs = map_nested((instruction.args, instruction.kwargs), Ref, on_cpu)
             kwargs = map_nested(map_nested(kwargs, torch.dtype, _wide), torch.device, lambda _: torch.device("cpu"))
-            try:
-                return [
-                    to_numpy(t) for t in tensors_in(instruction.op(*map_nested(args, torch.dtype, _wide), **kwargs))
-                ]
-            except RuntimeError:
-                return None
+            return [to_numpy(t) for t in tensors_in(instruction.op(*map_nested(args, torch.dtype, _wide), **kwargs))]
+        return None
 
     def export(self) -> Any:
         from whynan.frameworks.torch.portable import export

@@ -92,7 +92,8 @@ class Trips:
                 return "continue"
         with self._counting(check, optimizer):
             verdict, failure, signature = self._testify(recorder, check)
-        finding, origins = verdict.finding, []
+        finding = verdict.finding
+        origins: list[int] = []
         if ranks:
             verdict, origins = ranks.agree(verdict)
             finding, signature = verdict.finding, signature if verdict.finding is finding else None
@@ -143,7 +144,7 @@ class Trips:
         failure = signature = onset = None
         whole_weights = ranks.whole_weights() if ranks else contextlib.nullcontext(True)
         with session.guard("diagnosing the step"), whole_weights as fit:
-            onset = (growth := find_growth(session.history, session.steps)) and growth.onset
+            onset = growth.onset if (growth := find_growth(session.history, session.steps)) else None
             if not fit:
                 without_replay(finding, session.history).notes.append(_TOO_LARGE)
             elif check.only_gradients and session.rank is not None:

@@ -15,7 +15,7 @@ from whynan.frameworks.torch import kinds
 from whynan.frameworks.torch.parallel.private import finished_work
 from whynan.frameworks.torch.private import dispatch_modes_off, schema
 from whynan.frameworks.torch.sites import Site
-from whynan.frameworks.torch.tape import Call, Made, Tape
+from whynan.frameworks.torch.tape import Call, Tape, made_in
 from whynan.frameworks.torch.tensors import PLAIN, is_finite, is_float, tensors_in
 from whynan.trace import ReplayError
 from whynan.vocabulary import names
@@ -58,17 +58,11 @@ def gradient_reduction(tape: Tape) -> Call | None:
     from_gradients: set[int] = set()
     for call in map(Call._make, tape.calls[start:] if start is not None else ()):
         name = kinds.name_of(call.func)
-        if name == "grad" or not from_gradients.isdisjoint(map(id, _made_in(call.args))):
+        if name == "grad" or not from_gradients.isdisjoint(map(id, made_in(call.args))):
             if call.kind & kinds.COLLECTIVE and name.startswith("all_reduce"):
                 return call
-            from_gradients.update(map(id, _made_in(call.outputs)))
+            from_gradients.update(map(id, made_in(call.outputs)))
     return None
-
-
-def _made_in(item: Any) -> list[Any]:
-    if isinstance(item, list | tuple):
-        return [made for part in item for made in _made_in(part)]
-    return [item] if isinstance(item, Made) else []
 
 
 def act_alone(op: Any, args: Any) -> Any:
