@@ -50,6 +50,7 @@ final = float(loss)
 CASES = [
     ("jax", 0, "return jnp.linalg.norm(z, axis=1).mean()", "jnp.sqrt(jnp.sum(jnp.square(z), axis=1) + 1e-12)"),
     ("jax", 0, "return (z / jnp.linalg.norm(z, axis=1, keepdims=True)).mean()", "keepdims=True) + 1e-12)"),
+    ("jax", 0, "m = x != 0\nreturn (z.sum(1) / m.sum(1)).mean()", "jnp.maximum(m.sum(1), 1)"),
     ("jax", 0, "return z.std(axis=1).mean()", "jnp.sqrt(jnp.var(z, axis=1) + 1e-12)"),
     ("jax", 1e3, "return jnp.log(1 + jnp.exp(z)).mean()", "import jax\n"),
     ("jax", 1e3, "return jnp.arccos(jnp.tanh(z)).mean()", "jnp.clip(jnp.tanh(z), -0.999999, 0.999999)"),
@@ -123,3 +124,19 @@ print(final)
 def test_numpy(mend, spike, body, wanted):
     mended = mend(NUMPY.format(spike=spike, body=textwrap.indent(body, "    ")))
     assert wanted in (mended.after or ""), mended.finding.fixes
+
+
+def test_numpy_data_is_cleaned_once_for_the_gradient_too(mend):
+    mended = mend("""
+        import numpy as np
+
+        def predict(rows, w):
+            return rows @ w
+
+        x, w = np.linspace(0, 1, 40).reshape(10, 4), np.zeros(4)
+        x[7, 2] = np.nan
+        for step in range(5):
+            w -= 0.01 * x.T @ (predict(x, w) - 1)
+        final = float(w.sum())
+    """)
+    assert "x = np.nan_to_num(x)\nfor step" in mended.after

@@ -60,9 +60,12 @@ class Binding:
             joining = [*(earlier for other in others for earlier in other.ops), op]
             run.ops += joining
             self._run_of.update(dict.fromkeys(joining, run))
-        self._runs: dict[ast.AST, list[Run]] = {}
+        self._runs: dict[Syntax, list[Run]] = {}
         for run in dict.fromkeys(self._run_of.values()):
             self._runs.setdefault(self._node_of[run.ops[0]], []).append(run)
+
+    def nodes(self) -> list[Syntax]:
+        return list(self._runs)
 
     def runs(self, node: Syntax) -> list[Run]:
         return self._runs.get(node, [])

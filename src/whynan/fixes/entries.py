@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ast
 import itertools
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -14,7 +12,7 @@ import numpy as np
 from whynan.analysis.graph import Readers, ancestors
 from whynan.analysis.numbers import Taint, is_float, ordinary
 from whynan.analysis.runs import survey
-from whynan.fixes import syntax
+from whynan.fixes import datasets, syntax
 from whynan.fixes.scene import Scene, Site
 from whynan.fixes.script import Edit
 from whynan.fixes.spelling import form
@@ -76,10 +74,16 @@ def _at_entries(scene: Scene, trace: Trace, born: Value, name: str) -> Iterator[
     for site in itertools.islice(sites.values(), _MAX_ENTRIES):
         if site.name in _TAKES_ALL_DATA:
             every_input = _zeroing(lambda value: value.source is not None and value.source.role == "data")
-            if steps := _cleaned_arrays(site, name):
+            if steps := datasets.cleaned_arguments(site, name):
                 yield Candidate(title, steps, _STOPGAP, replace=every_input)
             return
         spoiled = [child for child, value, array in site.arrays() if not np.isfinite(array).all() and _is_data(value)]
+        if scene.trial.backend == "numpy":
+            edits = [datasets.cleaned_variable(site.script, child, name) for child in dict.fromkeys(spoiled)]
+            if edits and all(edits):
+                step = Elsewhere(site.script, [edit for some in edits for edit in some])
+                yield Candidate(title, [step], caveat, replace=_zeroing(lambda value: value is born))
+            return
         guards += [site.guard(child, name) for child in dict.fromkeys(spoiled)]
     yield from offer(title, *guards, caveat=caveat)
 
@@ -99,20 +103,6 @@ def _site_that_ran(scene: Scene, op: Op) -> Site | None:
 def _is_data(value: Value) -> bool:
     behind = itertools.islice(ancestors([value]), _REACH)
     return not any(other.source and other.source.role == "weight" for other in behind)
-
-
-def _cleaned_arrays(site: Site, name: str) -> list[Step]:
-    """Keras is handed the whole data set. It can only be cleaned there if it is a NumPy array."""
-    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename == site.script.path]
-    main = vars(sys.modules["__main__"]) if getattr(sys.modules["__main__"], "__file__", "") == site.script.path else {}
-    variables = frames[0].f_globals | dict(frames[0].f_locals) if frames else main
-    steps: list[Step] = []
-    for child in site.operands:
-        root = child.value if isinstance(child, ast.Subscript) else child
-        array = variables.get(root.id) if isinstance(root, ast.Name) else None
-        if type(array) is np.ndarray and array.dtype.kind == "f" and not np.isfinite(array).all():
-            steps.append(Rewrite(site.script, child, str(form("numpy", name)), [child]))
-    return steps
 
 
 def _stored_finite(scene: Scene, born: Value, name: str) -> Iterator[Candidate]:

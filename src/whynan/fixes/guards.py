@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from whynan.analysis.graph import ancestors
 from whynan.fixes import ranges, sizes, syntax
@@ -25,7 +27,7 @@ def candidates(site: Site) -> Candidates:
     cause = site.scene.finding.cause
     if cause in ("fully-masked", "inf-arithmetic", "masked-branch"):
         yield from ranges.finite_masks(site)
-    if cause == "empty-reduction":
+    if cause == "empty-reduction" or (cause == "divide-by-zero" and site.name == "mean"):
         yield from _empty_reduction(site)
     if cause == "overflow":
         yield from ranges.mask_in_range(site)
@@ -57,9 +59,11 @@ def _logarithm(site: Site) -> Candidates:
         yield from offer("Use xlogy", site.at(outer).rewrite([*factors, *site.operands], "xlogy"), familiar=True)
     if is_entropy or site.scene.finding.cause == "masked-branch":
         yield from offer("Give log a 1 where its result is not used", site.guard(0, "one_unless_positive"))
-    for low in _floors(site):
-        guards = [other.guard(0, "at_least", low=low) for other in _paired_logarithms(site)]
-        yield from offer(f"Keep the argument of {site.name} at {literal(low)} or more", *guards, caveat=_clamps(site))
+    for sites in _alone_then_together(site, _paired_logarithms(site)):
+        for low in _floors(site):
+            guards = [other.guard(0, "at_least", low=low) for other in sites]
+            title = f"Keep the argument of {site.name} at {literal(low)} or more"
+            yield from offer(title, *guards, caveat=_clamps(site))
     yield from _lost_epsilon(site, 0)
 
 
@@ -116,7 +120,8 @@ def _division(site: Site) -> Candidates:
     if site.scene.finding.cause == "masked-branch":
         yield from by_one
     if isinstance(divisor, Value) and _is_never_negative(site, divisor):
-        is_count = "int" in divisor.dtype
+        written = (array for child, _, array in site.arrays() if child is site.operands[position])
+        is_count = "int" in divisor.dtype or any(array.dtype.kind in "iu" for array in written)
         guard = site.guard(position, "at_least", low=1 if is_count else floor)
         yield from offer(f"Keep the divisor at {1 if is_count else literal(floor)} or more", guard)
     # A length of 0 has no gradient either, so guarding the division may not be enough.
@@ -174,9 +179,25 @@ def _angle(site: Site) -> Candidates:
 
 
 def _exponential(site: Site) -> Candidates:
-    for high in sizes.exp_ceilings(site.scene.dtype):
-        guard = site.guard(0, "between" if site.name in ("sinh", "cosh") else "at_most", low=-high, high=high)
-        yield from offer(f"Keep the argument of {site.name} at {high:g} or less", guard, caveat=_clamps(site))
+    form = "between" if site.name in ("sinh", "cosh") else "at_most"
+    for sites in _alone_then_together(site, [site]):
+        for high in sizes.exp_ceilings(site.scene.dtype):
+            guards = [other.guard(0, form, low=-high, high=high) for other in sites]
+            yield from offer(f"Keep the argument of {site.name} at {high:g} or less", *guards, caveat=_clamps(site))
+
+
+def _alone_then_together(site: Site, first: list[Site]) -> Iterator[list[Site]]:
+    """The same function may fail on other lines too, as a variance does in both the sample and the penalty."""
+    yield first
+    taken = {other.node for other in first}
+    nodes = [node for node in site.scene.binding(site.script).nodes() if node not in taken]
+    alike = [site.at(node) for node in nodes if syntax.name_of(node) == site.name]
+    runs = [(other, run) for other in alike for run in other.runs if run.result and run.inputs]
+    kept = site.scene.baseline(v for _, run in runs for v in (run.result, run.inputs[0]) if v).kept if runs else {}
+    spoiled = {value for value, array in kept.items() if not np.isfinite(array).all()}
+    failing = {other.node: other for other, run in runs if run.result in spoiled and run.inputs[0] not in spoiled}
+    if failing:
+        yield [*first, *failing.values()]
 
 
 def _matrix(site: Site) -> Candidates:

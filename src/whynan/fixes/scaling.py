@@ -40,19 +40,10 @@ def _owner(site: Site) -> ast.expr:
     return site.node.func.value
 
 
-def _line_after(site: Site, statement: ast.stmt, text: str) -> Edit:
-    script = site.script
-    end = script.line_start((statement.end_lineno or statement.lineno) + 1)
-    if not script.owns_its_lines(statement):
-        raise TrialError("the statement shares its line")
-    margin = script.text[script.line_start(statement.lineno) : script.span(statement)[0]]
-    return Edit(end, end, ("" if script.text[end - 1] == "\n" else script.newline) + margin + text + script.newline)
-
-
 def _call_backward(site: Site, step: Site, scale: float) -> _Patch:
     statement, end = site.script.parent(site.node), site.script.span(site.node)[1]
     if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
-        edit = _line_after(site, statement, f"{statement.targets[0].id}.backward()")
+        edit = site.script.line_after(statement, f"{statement.targets[0].id}.backward()")
     elif isinstance(statement, ast.Expr):
         edit = Edit(end, end, ".backward()")
     elif isinstance(statement, ast.Attribute) and statement.attr == "backward":  # named, and never called
@@ -88,7 +79,7 @@ def _clear_later(site: Site, step: Site, scale: float) -> _Patch:
     following = block[block.index(stepping) + 1 :][:1]
     last = next((s for s in following if ast.unparse(s) == f"{ast.unparse(_owner(step))}.update()"), stepping)
     start, end = script.line_start(clearing.lineno), script.line_start((clearing.end_lineno or 0) + 1)
-    edits = [Edit(start, end, ""), _line_after(site, last, script.text[start:end].strip())]
+    edits = [Edit(start, end, ""), site.script.line_after(last, script.text[start:end].strip())]
     return "Clear the gradients after the step", edits, Changes(skipped={op for run in site.runs for op in run.ops})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from whynan.trial import Changes, Outcome, Trial
 
 if TYPE_CHECKING:
     from whynan.trace import Array
+
+_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp)
 
 
 class Scene:
@@ -118,12 +121,18 @@ class Site:
         return self.rewrite_as(operands, text) if text else None
 
     def rewrite_as(self, operands: list[ast.expr], text: str) -> Rewrite | None:
-        inside = set(ast.walk(self.node))
+        script, inside = self.script, set(ast.walk(self.node))
         moved = [operand for operand in operands if operand not in inside]
-        usable = all(syntax.can_repeat(operand) and self.script.means_the_same(operand, self.node) for operand in moved)
-        if not (usable and isinstance(self.node, ast.expr) and _may_fill(text, operands)):
+        if not isinstance(self.node, ast.expr):
             return None
-        return Rewrite(self.script, self.node, text, operands)
+        if all(syntax.can_repeat(operand) and script.means_the_same(operand, self.node) for operand in moved):
+            return Rewrite(script, self.node, text, operands) if _may_fill(text, operands) else None
+        home = script.statement(moved[0])
+        outers = itertools.takewhile(lambda outer: outer is not home, script.around(moved[0]))
+        always_runs = not any(isinstance(outer, _CONDITIONAL) for outer in outers)
+        if len(operands) == 1 and always_runs and home is not script.statement(self.node):
+            return Rewrite(script, self.node, text, operands, name="logits")
+        return None
 
 
 def _may_fill(text: str, operands: list[ast.expr]) -> bool:

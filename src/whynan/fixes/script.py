@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from whynan import source
 from whynan.finding import Location
+from whynan.trial import TrialError
 
 _MAX_BYTES = 4 * 2**20
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module, ast.ClassDef)
@@ -132,6 +133,20 @@ class Script:
         after = self.text[end : self.line_start((statement.end_lineno or 0) + 1)].strip()
         return not before.strip() and after[:1] in ("", "#")
 
+    def margin(self, statement: ast.stmt) -> str:
+        if not self.owns_its_lines(statement):
+            raise TrialError("the statement shares its line")
+        return self.text[self.line_start(statement.lineno) : self.span(statement)[0]]
+
+    def line_before(self, statement: ast.stmt, text: str) -> Edit:
+        start = self.line_start(statement.lineno)
+        return Edit(start, start, self.margin(statement) + text + self.newline)
+
+    def line_after(self, statement: ast.stmt, text: str) -> Edit:
+        end = self.line_start((statement.end_lineno or statement.lineno) + 1)
+        ending = "" if self.text[end - 1] == "\n" else self.newline
+        return Edit(end, end, ending + self.margin(statement) + text + self.newline)
+
     def _earlier_statements(self, node: ast.AST) -> Iterator[ast.stmt]:
         """What runs before `node` in its function, latest first. A loop that holds it counts as a whole."""
         for outer in self.around(node):
@@ -146,9 +161,9 @@ class Script:
         """The expression that a name was last given in its function, if that is certain; else the node itself."""
         if not isinstance(node, ast.Name):
             return node
-        last = next((before for before in self._earlier_statements(node) if node.id in _changed_by(before)), None)
+        last = next((before for before in self._earlier_statements(node) if node.id in changed_by(before)), None)
         while isinstance(last, ast.With):
-            last = next((inner for inner in reversed(last.body) if node.id in _changed_by(inner)), None)
+            last = next((inner for inner in reversed(last.body) if node.id in changed_by(inner)), None)
         if isinstance(last, ast.Assign) and [ast.unparse(target) for target in last.targets] == [node.id]:
             return self.definition(last.value)
         return node
@@ -161,7 +176,7 @@ class Script:
             return True
         for before in self._earlier_statements(at):
             since = [s for s in ast.walk(before) if isinstance(s, ast.stmt) and s.lineno >= home.lineno]
-            if any(names & _changed_by(statement) for statement in since):
+            if any(names & changed_by(statement) for statement in since):
                 return False
             if home in since:
                 return True
@@ -195,10 +210,7 @@ class Script:
                 last = node
             elif last and isinstance(node, ast.FunctionDef | ast.ClassDef | ast.For | ast.With):
                 break
-        if last is None or not self.owns_its_lines(last):
-            return None
-        position = self.line_start((last.end_lineno or 0) + 1)
-        return Edit(position, position, statement + self.newline)
+        return self.line_after(last, statement) if last else None
 
     def edited(self, edits: Iterable[Edit]) -> str | None:
         """None if two edits overlap, or the result is not Python."""
@@ -214,7 +226,7 @@ class Script:
         return text
 
 
-def _changed_by(statement: ast.stmt) -> set[str]:
+def changed_by(statement: ast.stmt) -> set[str]:
     """The names that a statement rebinds, or whose tensors it visibly writes to."""
     changed = set()
     for node in ast.walk(statement):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Callable, Iterator
 
 from whynan.fixes import syntax
 from whynan.fixes.scene import Site
+from whynan.fixes.script import Script
 from whynan.fixes.spelling import form
 from whynan.fixes.steps import Candidate, Rewrite
 
@@ -143,4 +145,14 @@ def candidates(site: Site) -> Iterator[Candidate]:
             shared = {node for match in blamed for node in match.read}
             statement = site.script.statement(site.node)
             steps = [s for m, s in found if shared.intersection(m.read) or site.script.statement(s.node) is statement]
+            _give_free_names(site.script, steps)
             yield Candidate(title, steps, exact=True)
+
+
+def _give_free_names(script: Script, steps: list[Rewrite]) -> None:
+    taken = {node.id for node in ast.walk(script.tree) if isinstance(node, ast.Name)} | script.variables
+    numbered = (f"logits_{number}" for number in itertools.count(2))
+    free = (name for name in itertools.chain(["logits", "raw_logits"], numbered) if name not in taken)
+    names = {operand: next(free) for operand in dict.fromkeys(step.operands[0] for step in steps if step.name)}
+    for step in steps:
+        step.name = step.name and names[step.operands[0]]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from whynan.fixes.binding import Binding, Run
 from whynan.fixes.script import Edit, Script, Syntax
 from whynan.fixes.spelling import literal
-from whynan.fixes.writing import replacement, spell
+from whynan.fixes.writing import replacement, spell, whole_text
 from whynan.trace import Op, Value
 from whynan.trial import Changes, Formula, TrialError
 
@@ -80,10 +80,20 @@ class Rewrite(Step):
     node: ast.expr
     form: str
     operands: list[ast.expr]
+    name: str | None = None  # for an earlier operand that cannot be written again, and so gets a statement of its own
 
     def edits(self) -> list[Edit]:
         spelled = spell(self.script, self.form)
-        return [replacement(self.script, self.node, spelled.text, self.operands), *spelled.imports]
+        if self.name is None:
+            return [replacement(self.script, self.node, spelled.text, self.operands), *spelled.imports]
+        (operand,), script = self.operands, self.script
+        named = f"{self.name} = {whole_text(script, operand)}"
+        return [
+            script.line_before(script.statement(operand), named),
+            replacement(script, operand, self.name, []),
+            replacement(script, self.node, re.sub(r"\b_0\b", self.name, spelled.text), []),
+            *spelled.imports,
+        ]
 
     def change(self, changes: Changes, binding: Binding) -> list[Run]:
         function, runs = spell(self.script, self.form).function(len(self.operands)), binding.runs(self.node)
@@ -120,11 +130,11 @@ class WithoutAutocast(Step):
 
     def edits(self) -> list[Edit]:
         script, first = self.script, self.statement.lineno
-        if hasattr(self.statement, "body") or not script.owns_its_lines(self.statement):
+        if hasattr(self.statement, "body"):
             raise TrialError("the statement cannot be indented")
         spelled = spell(script, "torch.autocast(_0.device.type, enabled=False)")
         opening = replacement(script, self.tensor, spelled.text, [self.tensor]).text
-        margin = re.split(r"\S", script.line(first), maxsplit=1)[0]
+        margin = script.margin(self.statement)
         indent = "\t" if "\t" in margin else "    "
         starts = [script.line_start(line) for line in range(first, (self.statement.end_lineno or first) + 1)]
         header = Edit(starts[0], starts[0], f"{margin}with {opening}:{script.newline}{indent}")

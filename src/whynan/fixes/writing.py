@@ -90,6 +90,11 @@ def replacement(script: Script, node: ast.expr, form: str, operands: Sequence[as
     return Edit(start, end, text)
 
 
+def whole_text(script: Script, node: ast.expr) -> str:
+    text = script.text_of(node)
+    return text if _is_whole(text) else f"({text})"
+
+
 def _is_whole(text: str) -> bool:
     """Whether an expression over several lines holds together without the brackets that were round it."""
     try:

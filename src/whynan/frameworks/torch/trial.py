@@ -143,7 +143,10 @@ class _Splice:
         args, kwargs = map_nested((call.args, call.kwargs or {}), _PACKED, argument)
         if op in changes.numbers:
             old, new = changes.numbers[op]
-            args, kwargs = map_nested((args, kwargs), float, lambda number: new if number == old else number)
+            args = [new if isinstance(item, int | float) and item == old else item for item in args]
+            kwargs = {
+                key: new if isinstance(item, int | float) and item == old else item for key, item in kwargs.items()
+            }
         if op.name == "mul" and _is_loss_scaling(call):
             args = [args[0], 1.0]  # a scale that is too large is no fault of the code, and the scaler would lower it
         result = self._player.invoke(position, call, args, kwargs | changes.keywords.get(op, {}))
