@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from support import libtorch
 
+from support import libtorch
 from whynan.finding import Report
 from whynan.frameworks.libtorch.analyst import Analyst
 from whynan.launch import native

@@ -3,7 +3,8 @@
 import signal
 
 import pytest
-from support.programs import execute
+
+from support.programs import WHYNAN, execute
 
 pytestmark = pytest.mark.slow
 
@@ -100,3 +101,10 @@ def test_continue_changes_nothing_and_reports_one_origin(watch, scenarios, tmp_p
     watched = watch(scenarios, "same_ops_on_two_lines", on_nan="continue")
     assert (watched.status, watched.stdout) == (0, execute([scenarios, "same_ops_on_two_lines"], tmp_path).stdout)
     assert [(finding.cause, finding.count) for finding in watched.report.findings] == [("log-of-zero", 2)]
+
+
+def test_the_capsule_replays_without_the_program(watch, scenarios, tmp_path):
+    watch(scenarios, "zero_distance_then_clipping", capsule=str(tmp_path / "capsule"))
+    outcome = execute([WHYNAN, "replay", "capsule"], tmp_path)
+    assert outcome.status == 3
+    assert "error[singular-gradient]" in outcome.stdout + outcome.stderr

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+
 from support import libtorch
 from support.programs import ROOT, execute, whynan_run
 

@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
+
 from support import libtorch
 from support.programs import WHYNAN, execute, whynan_run
-
 from whynan.frameworks.libtorch.lines import bare_name
 from whynan.launch import native, native_build
 from whynan.session import Options

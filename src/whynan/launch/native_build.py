@@ -13,7 +13,16 @@ from pathlib import Path
 from whynan.frameworks.libtorch import NATIVE_FOLDER
 from whynan.render.text import printable
 
-_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-shared", "-ftls-model=initial-exec", "-fvisibility=hidden", "-Wall", "-Wextra")
+_FLAGS = (
+    "-std=c++20",
+    "-O2",
+    "-fPIC",
+    "-shared",
+    "-ftls-model=initial-exec",
+    "-fvisibility=hidden",
+    "-Wall",
+    "-Wextra",
+)
 
 
 class CannotWatch(Exception):

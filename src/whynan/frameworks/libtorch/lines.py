@@ -97,4 +97,6 @@ def _place(frames: list[_Frame]) -> Place:
     file, function = own[0].file, own[0].function
     forwards = [frame for frame in frames if frame.function.rpartition("::")[2] == "forward"]
     module = next((frame.function.rpartition("::")[0] for frame in forwards if frame in own), None)
-    return Place(span(file, _statement(file, own[0].line), function) if file else None, function, module or None, bool(forwards))
+    return Place(
+        span(file, _statement(file, own[0].line), function) if file else None, function, module or None, bool(forwards)
+    )

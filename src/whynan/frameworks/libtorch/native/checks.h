@@ -25,12 +25,12 @@ struct Update {
 // It belongs to one thread.
 class Checks {
  public:
-  explicit Checks(Run& run) : run_(run), tape_(std::make_unique<Tape>(run.steps, &pool_)) {}
+  explicit Checks(Run& run) : run_(run), tape_(std::make_unique<Tape>(run.steps)) {}
 
   Tape& tape() { return *tape_; }
 
   void cut(bool keep) {
-    auto old = std::exchange(tape_, std::make_unique<Tape>(run_.steps, &pool_));
+    auto old = std::exchange(tape_, std::make_unique<Tape>(run_.steps));
     tape_->calls.reserve(std::min(old->calls.size(), kReservedCalls));
     old->previous.reset();
     if (keep) tape_->previous = std::move(old);
@@ -246,8 +246,6 @@ class Checks {
   }
 
   Run& run_;
-  // Small blocks that live for a step slow down the program's own use of malloc.
-  std::pmr::unsynchronized_pool_resource pool_{{.max_blocks_per_chunk = 0, .largest_required_pool_block = 1 << 16}};
   std::unique_ptr<Tape> tape_;
   std::vector<Held> losses_;
   std::vector<Held> gradients_;  // the results of the latest `autograd::grad`

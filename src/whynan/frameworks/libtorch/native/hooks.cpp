@@ -55,9 +55,6 @@ Run* run = nullptr;
 pthread_key_t recorder_key;
 thread_local Recorder* this_recorder = nullptr;
 thread_local const at::RecordFunction* outermost = nullptr;
-thread_local const Op* outermost_op = nullptr;
-thread_local int nested_ops = 0;
-thread_local bool is_muted = false;
 thread_local bool paused = false;
 thread_local bool in_custom_backward = false;
 struct sigaction previous_abort;
@@ -91,8 +88,6 @@ void quietly(const char* doing, const auto& work) {
 }
 
 std::unique_ptr<at::ObserverContext> on_op_start(const at::RecordFunction& call) {
-  constexpr int kManyOps = 6;  // about where to mute them costs less than to ignore them
-  if (outermost && ++nested_ops == kManyOps) outermost_op->is_nest = true;
   if (outermost || c10::ParallelGuard::is_enabled()) return nullptr;
   if (auto* own = recorder()) {
     quietly("recording an op", [&] {
@@ -100,10 +95,6 @@ std::unique_ptr<at::ObserverContext> on_op_start(const at::RecordFunction& call)
       if (!op || call.inputs().size() < op->arguments) return;
       own->begin(*op, call.inputs());
       outermost = &call;
-      outermost_op = op;
-      nested_ops = 0;
-      is_muted = op->is_nest && !at::hasThreadLocalCallbacks();
-      if (is_muted) at::enableRecordFunction(false);
     });
   }
   return nullptr;
@@ -113,7 +104,6 @@ void on_op_end(const at::RecordFunction& call, at::ObserverContext*) {
   if (outermost != &call) return;
   quietly("recording an op", [&] { this_recorder->end(call.outputs()); });
   outermost = nullptr;
-  if (is_muted) at::enableRecordFunction(true);
 }
 
 void watch_backward(const Tensors& roots, const Tensors& seeds, const Tensors& inputs, bool create_graph,

@@ -5,7 +5,6 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
-#include <atomic>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -30,7 +29,6 @@ struct Op {
   bool normalizes = false;  // updates running statistics, though its schema does not say so
   bool partial = false;     // has finite arguments with no finite result
   bool is_loss = false;
-  mutable std::atomic<bool> is_nest{false};  // it was seen to call many other ops
 };
 
 // Steps of the program that pass through no dispatcher. The Python side has a function for each.

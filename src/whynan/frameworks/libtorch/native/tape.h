@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <map>
-#include <memory_resource>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -90,8 +89,7 @@ class Tape {
     bool is_saved = false;
   };
 
-  explicit Tape(int64_t step, std::pmr::memory_resource* pool = std::pmr::new_delete_resource())
-      : step(step), calls(pool), outside(pool), known_(pool), memory_(pool) {}
+  explicit Tape(int64_t step) : step(step) {}
 
   // The tensor's number. One that no recorded call returned becomes an outside tensor.
   Id id_of(const at::Tensor& tensor) {
@@ -172,8 +170,8 @@ class Tape {
 
   const int64_t step;
   std::unique_ptr<Tape> previous;  // kept for a step, as its results may live on
-  std::pmr::vector<Call> calls;
-  std::pmr::map<Id, Outside> outside;
+  std::vector<Call> calls;
+  std::map<Id, Outside> outside;
   Tensors leaves;  // the outside tensors that gather a gradient
   std::vector<Undo> undo;
   int backwards = 0;
@@ -274,8 +272,8 @@ class Tape {
     return latest;
   }
 
-  std::pmr::unordered_map<const c10::TensorImpl*, Known> known_;
-  std::pmr::unordered_map<const c10::StorageImpl*, Memory> memory_;
+  std::unordered_map<const c10::TensorImpl*, Known> known_;
+  std::unordered_map<const c10::StorageImpl*, Memory> memory_;
   Id next_id_ = 0;
   size_t undo_bytes_ = 0;
 };
