@@ -7,6 +7,7 @@ import contextlib
 import fnmatch
 import gc
 import hashlib
+import io
 import json
 import os
 import sys
@@ -327,7 +328,6 @@ def scenarios():
 
 def observe(program, policy):
     torch.manual_seed(0)
-    torch.compiler.reset()
     seen, run = {}, None
     try:
         with whynan.watch(policy) if policy else contextlib.nullcontext() as run:
@@ -360,5 +360,9 @@ def worker(rank, patterns):
 
 if __name__ == "__main__":
     torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))  # so that the ranks share its imports
+    with contextlib.redirect_stderr(io.StringIO()), whynan.watch("skip"):  # and those of a diagnosis
+        weight = torch.zeros(1, requires_grad=True)
+        weight.log().backward()
+        torch.optim.SGD([weight]).step()
     gc.freeze()  # whynan looks through the heap for schedulers, once a scenario
     mp.start_processes(worker, (sys.argv[1:] or ["*"],), WORLD, start_method="fork")

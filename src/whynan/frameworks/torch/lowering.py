@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 
 from whynan.frameworks.torch import names
@@ -25,6 +26,17 @@ class _Slot:
     writes: list[tuple[Ref, Value]] = field(default_factory=list)  # together they make up the contents
 
 
+def _note_deaths(stages: list[Stage]) -> list[Stage]:
+    last_use: dict[int, Stage] = {}
+    for stage in stages:
+        instruction = stage.instruction
+        for ref in refs_in([instruction.args, list(instruction.kwargs.values()), instruction.results]):
+            last_use[ref.slot] = stage
+    for slot, stage in last_use.items():
+        stage.dead.append(slot)
+    return stages
+
+
 class Lowering:
     def __init__(self, program: Program) -> None:
         self.ops: list[Op] = []
@@ -35,15 +47,15 @@ class Lowering:
         self._inputs = program.inputs
         self._slots: dict[int, _Slot] = {}
         self._lowered: dict[Instruction, Op] = {}
-        last_use: dict[int, Stage] = {}
         for instruction in program.instructions:
-            stage = Stage(instruction)
-            self.stages.append(stage)
-            self._lower(stage)
-            used = refs_in([instruction.args, list(instruction.kwargs.values()), instruction.results])
-            last_use.update({ref.slot: stage for ref in used})
-        for slot, stage in last_use.items():
-            stage.dead.append(slot)
+            self.stages.append(Stage(instruction))
+            self._lower(self.stages[-1])
+        _note_deaths(self.stages)
+
+    def forward_stages(self) -> list[Stage]:
+        """Those before the first backward op, which keep nothing alive for it."""
+        forward = itertools.takewhile(lambda stage: stage.instruction.phase != "backward", self.stages)
+        return _note_deaths([Stage(stage.instruction, stage.before, stage.after) for stage in forward])
 
     def _lower(self, stage: Stage) -> None:
         instruction = stage.instruction

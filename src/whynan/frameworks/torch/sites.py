@@ -26,7 +26,7 @@ _THIN_LAYERS = tuple(
     for part in ("overrides", "_tensor.", "_ops.", "_compile.", "_jit_internal", "_dynamo/", "_vmap_internals",
                  "functional.", "nn/functional.", "nn/modules/", "utils/", "autograd/", "nn/parallel/")
 )  # fmt: skip
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)\.|^module\.")
+_WRAPPERS = re.compile(r"^(?:_orig_mod\.)?module\.|(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)\.")
 _THIN_KERAS = re.compile(r"keras[/\\]src[/\\](?:backend[/\\]torch|ops)[/\\]")
 _owners: dict[str, int] = {}
 

@@ -55,15 +55,28 @@ class ProgramTrace(Trace):
     def run(self, visit: Visitor, *, precise: bool = False) -> None:
         # No tensor here requires a gradient, but the RNN kernels only keep what their backward needs in grad mode.
         with private.functions_unhooked(), plain_pytorch(), torch.enable_grad():
-            machine = _Machine(self.program, precise, self.unwritten_fill)
             try:
-                for stage in self.lowering.stages:
-                    machine.advance(stage, visit)
+                if precise:
+                    self._run_precisely(visit)
+                else:
+                    self._run_stages(self.lowering.stages, visit, precise)
             except (RuntimeError, ReplayError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 # The run in float64 only adds detail. Without any other, the blame would rest on half a step.
                 raise (ReplayError if precise else MemoryError)("there was not enough memory") from None
+
+    def _run_stages(self, stages: list[Stage], visit: Visitor, precise: bool) -> None:
+        machine = _Machine(self.program, precise, self.unwritten_fill)
+        for stage in stages:
+            machine.advance(stage, visit)
+
+    def _run_precisely(self, visit: Visitor) -> None:
+        """Activations are large in float64, and most runs end early. So keep none until the backward pass is due."""
+        forward, answers = self.lowering.forward_stages(), dict[Value, "Array | None"]()
+        self._run_stages(forward, lambda value, tensor: answers.setdefault(value, visit(value, tensor)), precise=True)
+        if len(forward) < len(self.lowering.stages):
+            self._run_stages(self.lowering.stages, lambda v, t: answers[v] if v in answers else visit(v, t), True)
 
     def reference(self, op: Op, operands: list[Array]) -> list[Array] | None:
         instruction = self.lowering.instructions.get(op)
