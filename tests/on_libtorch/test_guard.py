@@ -36,4 +36,4 @@ def test_whynan_run_gives_it_the_options_and_the_report(example, tmp_path):
     outcome = whynan_run(["--on-nan", "skip", "--max-failures", "3", "--", str(example)], tmp_path)
     assert (outcome.finding["cause"], outcome.finding["location"]["line"]) == ("log-of-zero", LINE)
     assert outcome.report["actions"]["skip"] >= 2
-    assert "nan" not in outcome.stdout
+    assert re.search(r"loss -?nan\nstep \d+, loss -?\d", outcome.stdout)  # the weights outlived a failed step

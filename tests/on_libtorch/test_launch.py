@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,13 @@ def test_a_segfault_stays_one(scenarios, tmp_path):
     outcome = whynan_run(["--", str(scenarios), "segfault"], tmp_path)
     assert (outcome.status, outcome.report["findings"]) == (-signal.SIGSEGV, [])
     assert "ended by signal 11" in outcome.stderr
+
+
+def test_an_optimised_build_gives_the_inlined_line(watch):
+    code = (Path(__file__).with_name("programs") / "optimised.cpp").read_text(encoding="utf-8")
+    (finding,) = watch(libtorch.build(code, ("-std=c++20", "-O2", "-g", "-w"))).report.findings
+    assert (finding.cause, finding.step, finding.location.function) == ("log-of-zero", 5, "surprise")
+    assert finding.location.source.endswith("// the line to blame")
 
 
 def test_without_debug_information_it_names_the_function_and_the_op(watch, scenarios, tmp_path):
