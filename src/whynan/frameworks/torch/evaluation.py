@@ -47,7 +47,7 @@ class Evaluation:
     def _check_leftovers(self, recorder: Recorder) -> None:
         """A loss may be kept as a tensor, and be read only when its batch is long gone."""
         tape = recorder.tape
-        alive = [(call[4](), call[5]) for call in tape.calls if call[6] is None and type(call[4]) is Made]
+        alive: list[Any] = [(call[4](), call[5]) for call in tape.calls if call[6] is None and type(call[4]) is Made]
         leftovers = [(tensor, site) for tensor, site in alive if is_readable(tensor) and tensor.dim() < 2]
         if tape is self._reported or private.is_transforming():
             return

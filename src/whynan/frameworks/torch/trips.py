@@ -213,7 +213,7 @@ class Trips:
                 finding, signature = self.diagnose_once(failure, "the update made a weight non-finite")
         finally:
             recorder.redoing_update = False
-        action, onset = session.options.on_nan, finding.trend and finding.trend.onset
+        action, onset = session.options.on_nan, finding.trend.onset if finding.trend else None
         only_here = check.ranks is not None and check.ranks.is_sharded  # the other shards may be sound
         if action == "rollback" and session.rank is None and (state := monitor.recovery.roll_back(finding, onset)):
             finding.state = state
