@@ -15,6 +15,7 @@ from whynan.frameworks.tensorflow.private import Graph, Operation, Tensor
 from whynan.trace import SymptomKind
 
 _LOSS_WORDS = re.compile("loss|cost|nll|xent|cross_?entropy|elbo", re.IGNORECASE)
+_BODIES = {"While": "body", "If": "then_branch", **dict.fromkeys((*graphs.CALLS, "ScanDataset", "ReduceDataset"), "f")}
 
 
 @dataclass
@@ -45,6 +46,9 @@ def find(graph: Graph, ops: Sequence[Operation]) -> Checks:
         symptoms = {name: kind for name, kind in symptoms.items() if name.partition(":")[0] in running}
     loops = [op for op in everything if op.type in graphs.LOOPS and _trains(op)]
     counters = (op.outputs[0].name for op in loops if op.type == "While" and op.graph is graph)
+    drops_updates = differentiates and any(op.type in ("IsFinite", "IsNan") for op in everything)
+    if loops and not drops_updates:
+        symptoms |= dict.fromkeys((t.name for t in getattr(graph, "outputs", ()) if _carries_loss(t)), "loss")
     return Checks(
         {name: kind for name, kind in symptoms.items() if _can_be_fetched(graph.get_tensor_by_name(name))},
         graphs.unrepeatable(ops),
@@ -53,7 +57,7 @@ def find(graph: Graph, ops: Sequence[Operation]) -> Checks:
         optimizer,
         {key for inner in {op.graph for op in everything} for key in graphs.notes(inner).trained},
         any(op.type in graphs.CHECKS or op.type == "Assert" for op in everything),
-        differentiates and any(op.type in ("IsFinite", "IsNan") for op in everything),
+        drops_updates,
         bool(loops),
         next(counters, None),
     )
@@ -62,6 +66,33 @@ def find(graph: Graph, ops: Sequence[Operation]) -> Checks:
 def _trains(loop: Operation) -> bool:
     inner = {op.graph for op in graphs.with_nested([loop])} - {loop.graph}
     return bool(graphs.writes(loop)) and any(graphs.notes(graph).losses for graph in inner)
+
+
+def _carries_loss(result: Tensor) -> bool:
+    """A loss inside a loop cannot be fetched, but the function may return the last one, or their sum or mean."""
+    pending, seen = [result], set()
+    while pending:
+        tensor = pending.pop()
+        op = tensor.op
+        if tensor.name in graphs.notes(op.graph).losses:
+            return True
+        if id(tensor) in seen:
+            continue
+        seen.add(id(tensor))
+        if op.type in ("Add", "AddV2"):
+            pending += op.inputs
+        elif op.type in ("Identity", "Cast", "RealDiv"):
+            pending.append(op.inputs[0])
+        elif inner := _computed_by(op):
+            pending += inner.outputs[tensor.value_index : tensor.value_index + 1]
+    return False
+
+
+def _computed_by(op: Operation) -> Graph | None:
+    """The function whose results `op` hands on. AutoGraph puts a loop over a dataset in a scan that it then reduces."""
+    while op.type in ("ReduceDataset", "TakeWhileDataset") and op.inputs[0].op.type in graphs.LOOPS:
+        op = op.inputs[0].op
+    return graphs.function_attr(op, _BODIES[op.type]) if op.type in _BODIES else None
 
 
 def _losses(graph: Graph, ops: Sequence[Operation], running: Container[str]) -> list[str]:
