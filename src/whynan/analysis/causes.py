@@ -259,7 +259,7 @@ def optimizer_epsilon(birth: Birth) -> Verdict | None:
         added = _near(op.inputs[position], {"add"}, {"sqrt", "div", "mul", "maximum"})
         # Only an adaptive optimizer divides each element by the root of its own running square.
         root = op if op.name == "rsqrt" else _near(op.inputs[position], {"sqrt"}, {"add", "div", "mul"})
-        adaptive = root is not None and not _near(root.inputs[0], REDUCTIONS, {"add"})
+        adaptive = root is not None and not _near(root.inputs[0], REDUCTIONS, {"add"}) and not _is_schedule(root)
         if not (adaptive or ("optimizer" in op.attrs and eps is not None and added and not root)):
             return None
         numbers = [operand for operand in (added.inputs if added else ()) if not isinstance(operand, Value)]
@@ -278,6 +278,13 @@ def optimizer_epsilon(birth: Birth) -> Verdict | None:
     else:
         why += "both are 0: epsilon is 0." if eps == 0 else f"that sum is exactly 0 in {dtype}."
     return Verdict("optimizer-epsilon", "the optimizer's division by 0", why)
+
+
+def _is_schedule(root: Op) -> bool:
+    """The root of a step count, as in `rate / sqrt(step)`: one number, with no squared gradient in it."""
+    if root.outputs[0].shape or "optimizer" in root.attrs:
+        return False
+    return _near(root.inputs[0], {"square", "pow", "mul"}, {"add", "div", "maximum"}) is None
 
 
 def divide_by_zero(birth: Birth) -> Verdict | None:

@@ -39,6 +39,9 @@ def computes_as_with_data(use: Op, taint: Taint, path: list[Value]) -> bool:
         return taint is Taint.NAN  # it is only added to the product, as attention does with its mask
     if taint is Taint.NAN or use.name in _LAYERS or use.name.endswith(("_norm", "rnn_layer")):
         return True
+    shape = path[0].shape
+    if use.name == "mean" and len(shape) == 2 and shape[0] == shape[1]:
+        return False  # pairwise distances, in which infinity hides each point from itself
     return taint is Taint.PLUS and (use.name in _ARITHMETIC_ON_DATA or use.name.endswith("_loss"))
 
 
