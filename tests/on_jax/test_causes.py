@@ -9,9 +9,10 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from support.jax_training import BAD_STEP, STYLES, batches
 
 import whynan
+from support.capsules import assert_holds
+from support.jax_training import BAD_STEP, STYLES, batches
 
 FAULTS = {}
 
@@ -268,3 +269,28 @@ def test_names_the_cause_the_line_and_the_step(name, style):
         return
     assert (finding.cause, finding.phase, finding.step) == (cause, phase, BAD_STEP)
     assert finding.location.source.endswith("# ORIGIN")
+
+
+def test_a_schedule_that_divides_by_the_step_count_is_no_fault_of_epsilon():
+    with pytest.raises(whynan.NonFiniteError) as raised, whynan.watch():
+        STYLES["jit"](normalized_rows, batches(), optax.sgd(lambda count: 0.01 / jnp.sqrt(count)))
+    assert (raised.value.finding.cause, raised.value.finding.phase) == ("divide-by-zero", "update")
+
+
+def test_a_sound_loss_on_other_data_does_not_excuse_an_evaluation():
+    def sound_loss(p, x):
+        return jnp.mean((x @ p["w"]) ** 2)
+
+    evaluate = jax.jit(lambda p, x, held_out: (sound_loss(p, x), jnp.abs(held_out @ p["w"]).mean()))
+    with pytest.raises(whynan.NonFiniteError) as raised, whynan.watch():
+        evaluate(STYLES["jit"](sound_loss, batches()), batches()[0], batches(np.nan)[BAD_STEP])
+    assert raised.value.finding.cause == "bad-input"
+
+
+@pytest.mark.parametrize("style", ["jit", "donated", "eager"])
+def test_a_capsule_holds_the_batch_and_the_weights(style, tmp_path):
+    data = batches(0.0)
+    before = STYLES[style](normalized_rows, data[:BAD_STEP])
+    with pytest.raises(whynan.NonFiniteError), whynan.watch(capsule=tmp_path / "step"):
+        STYLES[style](normalized_rows, data)
+    assert_holds(tmp_path / "step", "divide-by-zero", data[BAD_STEP], before["w"])

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support.jax_training import STEPS, STYLES, batches, start, update
 
 import whynan
+from support.jax_training import STEPS, STYLES, batches, start, update
 
 
 def squared_error(p, x):
@@ -186,3 +186,28 @@ def test_r_squared_of_a_constant_target_beside_a_sound_loss():
     with whynan.watch() as run:
         _, r_squared = evaluate(STYLES["jit"](squared_error, batches()), batches()[0], np.ones(8))
     assert (run.findings, r_squared) == ([], -np.inf)
+
+
+def masked_loss(p, x, y):
+    return jnp.mean(jnp.where(jnp.isnan(y), 0, (x @ p["w"]).sum(1) - jnp.nan_to_num(y)) ** 2)
+
+
+FIGURES = {
+    "error_against_missing_labels": lambda p, x, y: jnp.abs((x @ p["w"]).sum(1) - y).mean(),
+    "correlation_with_a_constant": lambda p, x, y: jnp.corrcoef((x @ p["w"]).sum(1), jnp.ones(8))[0, 1],
+}
+
+
+@pytest.mark.parametrize("figure", FIGURES.values(), ids=FIGURES)
+def test_a_metric_beside_a_sound_loss(figure):
+    evaluate = jax.jit(lambda *args: (masked_loss(*args), figure(*args)))
+    with whynan.watch() as run:
+        _, metric = evaluate(STYLES["jit"](squared_error, batches()), batches()[0], np.r_[np.ones(7), np.nan])
+    assert np.isnan(metric)
+    assert run.findings == []
+
+
+def test_a_figure_of_the_weights_alone():
+    with whynan.watch() as run:
+        smallest = jax.jit(lambda p: jnp.log(jax.nn.relu(-p["w"]).min()))(STYLES["jit"](squared_error, batches()))
+    assert (run.findings, smallest) == ([], -np.inf)

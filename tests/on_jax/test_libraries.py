@@ -10,10 +10,10 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from support.jax_training import BAD_STEP, STEPS, batches, blame
-from support.programs import execute, write_script
 
 import whynan
+from support.jax_training import BAD_STEP, STEPS, batches, blame
+from support.programs import execute, write_script
 
 pytestmark = pytest.mark.slow
 
@@ -170,6 +170,12 @@ fit(spoiled, "stop", steps_per_execution=2)
 fit(spoiled, "stop", run_eagerly=True)
 fit(x, "stop", validation=(spoiled, x[:, 0]))
 fit(np.c_[x[:, :3], 0 * x[:, 0]], "stop", optimizer=keras.optimizers.Adam(epsilon=0.0))
+
+model = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
+model.compile("sgd", lambda y, guess: ops.square(ops.where(ops.isnan(y), guess, y) - guess), metrics=["mae"])
+with whynan.watch() as run:
+    logs = model.evaluate(x, np.where(x[:, :1] > 1.5, np.nan, x[:, :1]), verbose=0, return_dict=True)
+print(logs["mae"], run.findings)
 """
 
 
@@ -182,4 +188,5 @@ def test_keras_on_its_jax_back_end(tmp_path):
         "keras divide-by-zero 3 call 3",
         "keras divide-by-zero 6 call 6",
         "keras optimizer-epsilon 0 fit 0",
+        "nan []",
     ], outcome.stderr

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import whynan
+from support.capsules import assert_holds
 from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
 
 pytest.importorskip("tensorflow")
@@ -124,3 +125,11 @@ def test_a_constraint_is_not_taken_for_the_optimizers_epsilon():
 
     finding = stopped_by(lambda: fit(build(keras.layers.Dense(2, kernel_constraint=Simplex())), *table()))
     assert verdict(finding) == ("divide-by-zero", "update", 0)
+
+
+def test_a_capsule_holds_the_batch_and_the_weights(tmp_path):
+    x, y = table(spoil=2)
+    model = build(Magnitude())
+    with pytest.raises(whynan.NonFiniteError), whynan.watch(capsule=tmp_path / "step"):
+        fit(model, x, y)
+    assert_holds(tmp_path / "step", "log-of-zero", x[16:24], model.get_weights()[0])

@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import whynan
+from support.capsules import assert_holds
 from support.cases import all_cases, load
 from support.programs import ROOT
 
@@ -69,3 +73,21 @@ def test_a_nan_from_nowhere_is_unknown(run):
     """).finding
     assert finding.cause == "unknown"  # Python's own floats overflow without a word
     assert any("did not follow" in note for note in finding.notes)
+
+
+def descend(batches):
+    w = np.ones(4)
+    for batch in batches:
+        out = batch @ w
+        w -= 0.01 * batch.T @ (1 / out)
+    return w
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_capsule_holds_the_batch_and_the_weights(untraced, tmp_path):
+    batches = np.random.default_rng(0).uniform(1, 2, (60, 8, 4))
+    batches[40, 2] = 0
+    with pytest.raises(whynan.NonFiniteError), whynan.watch(capsule=tmp_path / "step"):
+        descend(batches)
+    assert_holds(tmp_path / "step", "divide-by-zero", batches[40], descend(batches[:40]))
+    assert list(whynan.load_capsule(tmp_path / "step").weights) == ["w"]

@@ -5,9 +5,9 @@ import textwrap
 from importlib.util import find_spec
 
 import pytest
+
 from support.cases import all_cases, run_case
 from support.programs import whynan_run, write_script
-
 from whynan import source
 from whynan.api import watched
 from whynan.finding import Finding
@@ -20,12 +20,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def link(tmp_path):
     """Run a program whose `fit(...)` reports bad input as an adapter does. The last tests use the real ones."""
 
-    def link(code, cause="bad-input", located=True):
+    def link(code, cause="bad-input", located=True, why=None):
         session = Session(Options(on_nan="continue"), lambda report: None, exits=False)
         session.watching("torch")
 
         def fit(*data):
-            session.trip(Finding(cause, "NaN in the data", location=source.here() if located else None))
+            session.trip(Finding(cause, "NaN in the data", location=source.here() if located else None, why=why))
 
         # Under the name of an installed file, so that it does not count as the user's code.
         fit.__code__ = fit.__code__.replace(co_filename="/site-packages/library.py")
@@ -173,3 +173,13 @@ def test_numpy_is_not_followed_beside_a_framework_and_its_nan_is_no_finding(tmp_
     outcome = whynan_run([write_script(tmp_path, code)], tmp_path)
     assert outcome.stdout == "None False\nloss nan\n"
     assert (outcome.report["findings"], outcome.report["watched"]) == ([], [])
+
+
+def test_of_two_tables_with_gaps_the_one_that_the_finding_names_is_followed(link):
+    code = """
+        x, y = np.ones((2, 4, 3))
+        x[0, 2] = np.nan
+        y[1, 0] = np.nan
+        fit(x, y)
+    """
+    assert lines(link(code, why="`y` was not finite when it arrived.")) == [4]

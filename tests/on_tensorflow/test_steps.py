@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import whynan
+from support.capsules import assert_holds
 from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
 from whynan.errors import InputError
 
@@ -151,6 +152,31 @@ def test_steps_inside_one_call_are_counted(source):
     assert verdict(finding) == ("log-of-zero", "forward", 10)
 
 
+@pytest.mark.parametrize("source", [tf.constant, tf.data.Dataset.from_tensor_slices], ids=["tensor", "dataset"])
+def test_a_loop_whose_loss_is_nan_while_its_weights_stay_finite(source):
+    kernel = tf.Variable(tf.ones([4, 3]))
+
+    @tf.function
+    def epoch(data):
+        total = rare = 0.0
+        for x in data:
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.boolean_mask(x @ kernel, x[:, 0] != 0))
+            kernel.assign_sub(0.001 * tape.gradient(loss, kernel))
+            total += loss
+            rare += tf.reduce_mean(tf.boolean_mask(x, x > 50))
+        return total / 6, rare
+
+    features, _ = batches()
+    with whynan.watch() as run:
+        assert np.isnan(epoch(source(features))[1])
+    assert run.findings == []
+    features[4] = 0
+    finding = stopped_by(lambda: epoch(source(features)))
+    assert verdict(finding) == ("empty-reduction", "forward", 4)
+    assert_blames(finding, "tf.reduce_mean(tf.boolean_mask(x @ kernel, x[:, 0] != 0))")
+
+
 def test_batches_taken_inside_a_loop_give_a_coarse_finding_that_says_why():
     kernel = tf.Variable(tf.ones([4, 3]))
 
@@ -259,3 +285,12 @@ def test_an_expression_with_a_comparison_is_underlined_despite_autograph():
         return 2 * tf.reduce_mean((x @ kernel)[x[:, 0] == 0])
 
     assert_blames(stopped_by(lambda: train(loss_of, batches()[0])), "tf.reduce_mean((x @ kernel)[x[:, 0] == 0])")
+
+
+@without_xla
+def test_a_capsule_holds_the_batch_and_the_weights(compiled, tmp_path):
+    features = with_empty_row(3)
+    before = train(mean_length, features[:3], compiled)[0]
+    with pytest.raises(whynan.NonFiniteError), whynan.watch(capsule=tmp_path / "step"):
+        train(mean_length, features, compiled)
+    assert_holds(tmp_path / "step", "singular-gradient", features[3], before)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from typing import cast
 
 from whynan.frameworks.jax.graph import Node
-from whynan.frameworks.jax.passes import is_float
+from whynan.frameworks.jax.passes import is_float, upstream
 from whynan.frameworks.jax.unroll import Unrolling
 from whynan.trace import Symptom, Value
 from whynan.vocabulary import ELEMENTWISE
@@ -29,15 +30,28 @@ def evaluation_symptoms(
                     counts[value] = _ALWAYS  # it was a feature after all
     symptoms = []
     # Beside a sound loss, a ratio with a divisor of 0 is a metric.
-    has_sound_loss = any(not value.shape and value in modelled and value not in graph.spoiled for value in results)
+    sound = [value for value in results if not value.shape and value in modelled and value not in graph.spoiled]
+    has_named_loss = any(cast("Node", value.producer).place.is_in_loss for value in sound if value.producer)
+    with_data = set(graph.downstream(_data(graph), lambda node: not node.place.derivatives))
     for value in suspects:
         if math.prod(value.shape) == 1:
-            symptoms += [Symptom("loss", value)] * (
-                counts.get(value, _HARMLESS) > (_IF_ALONE if has_sound_loss else _HARMLESS)
-            )
+            # So is any number that the loss had no part in, and one of the weights alone, such as the log of a norm.
+            is_figure = (has_named_loss or value not in with_data) and not _spoils_model_or_loss(value, counts)
+            if not is_figure and counts.get(value, _HARMLESS) > (_IF_ALONE if sound else _HARMLESS):
+                symptoms.append(Symptom("loss", value))
         elif counts.get(value) == _ALWAYS and value in graph.with_nan and not _is_dropped(graph, value):
             symptoms.append(Symptom("output", value))
     return symptoms
+
+
+def _spoils_model_or_loss(value: Value, spoiled: Container[Value]) -> bool:
+    on_the_way = upstream([value], lambda node: any(output in spoiled for output in node.outputs))
+    nodes = (cast("Node", other.producer) for other in on_the_way if other in spoiled)
+    return any(node.place.is_in_loss or node.name in ("matmul", "conv") for node in nodes)
+
+
+def _data(graph: Unrolling) -> list[Value]:
+    return [value for value in graph.arrays if value.shape and value.source and value.source.role == "data"]
 
 
 def _keeps_floats(node: Node) -> bool:
@@ -47,6 +61,8 @@ def _keeps_floats(node: Node) -> bool:
 def _when_it_counts(node: Node, modelled: set[Value], spoiled: set[Value]) -> int:
     if any(isinstance(operand, float) and math.isnan(operand) for operand in node.inputs):
         return _HARMLESS  # marked as missing on purpose
+    if node.place.is_in_metric:
+        return _HARMLESS
     if node.name == "div" and node.inputs[1] not in modelled:
         return _IF_SCALAR if node.place.is_in_loss else _IF_ALONE
     missing_label = node.name in ELEMENTWISE and any(operand in spoiled for operand in node.operands)
@@ -66,8 +82,7 @@ def _is_dropped(graph: Unrolling, value: Value) -> bool:
 def label_outside_training(graph: Unrolling, weights: Iterable[Value], preparing: bool) -> None:
     """Phases of the ops that no derivative covers. `preparing` says that ops without weights prepare data."""
     weights = list(weights)
-    data = [value for value in graph.arrays if value.shape and value.source and value.source.role == "data"]
-    with_data = set(graph.downstream(data, lambda node: not node.place.derivatives))
+    with_data = set(graph.downstream(_data(graph), lambda node: not node.place.derivatives))
     with_weights = set(graph.downstream(weights, lambda node: not node.place.derivatives)) - set(weights)
     for node in graph.nodes:
         if any(value in with_weights for value in node.outputs):

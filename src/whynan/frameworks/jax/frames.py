@@ -106,6 +106,11 @@ class Place:
         return named or any(_folder("losses") in _file(frame) for frame in self.frames)
 
     @property
+    def is_in_metric(self) -> bool:
+        """Keras computes its metrics apart from the loss, often with the same functions."""
+        return any(frame[0].co_name == "compute_metrics" and _KERAS in _file(frame) for frame in self.frames)
+
+    @property
     def framework(self) -> str:
         return "keras" if any(_KERAS in _file(frame) for frame in self.frames) else "jax"
 

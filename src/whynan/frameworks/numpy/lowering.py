@@ -154,6 +154,8 @@ def _role(node: Node, roles: dict[str, Role]) -> Role:
         return "weight"
     if node.origin == "constant" or node.op == "fill":
         return "constant"
+    if node.finite and node.compute and node.name is None:
+        return "constant"  # part of an expression, too far from the fault to be worked out again
     return "buffer" if node.finite and (node.compute or node.size == 1 or node.name in roles) else "data"
 
 

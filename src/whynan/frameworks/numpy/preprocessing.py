@@ -69,7 +69,7 @@ class Preprocessing:
             return
         frames = list(_live_frames())
         with silence():
-            tables = list(_gappy_tables(frames))
+            tables = sorted(_gappy_tables(frames), key=lambda table: f"`{table.name}`" not in (finding.why or ""))
         files = list(dict.fromkeys(frame.f_code.co_filename for frame in frames))
         wanted = _names_at(finding.location) | _names_at(source.here())
         feeding = [site for file in files for site in _feeding(file, wanted)]

@@ -1,0 +1,17 @@
+"""What a capsule must give, whatever framework wrote it."""
+
+import numpy as np
+
+import whynan
+from whynan.replaying import replay
+
+
+def assert_holds(folder, cause, batch, weights):
+    """`batch` is the failing step's, and `weights` are those from before it."""
+    capsule = whynan.load_capsule(folder)
+    assert capsule.finding.cause == cause
+    for expected, stored in ((batch, capsule.batch), (weights, capsule.weights)):
+        assert any(np.array_equal(expected, array, equal_nan=True) for array in stored.values()), list(stored)
+    report = replay(folder)
+    assert report.findings == [capsule.finding]
+    assert "the saved one" in report.warnings[0]
