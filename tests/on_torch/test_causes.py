@@ -153,6 +153,17 @@ PROGRAMS = {
             return rows.mean()
         fit(loss_of)
     """),
+    "a parameter from the old constructor": ("uninitialized", None, 0, """
+        width = 3
+        model[2].bias = nn.Parameter(torch.FloatTensor(width))  # here
+        model[2].bias.detach().numpy()[1] = np.nan
+        fit(lambda i: model(X[i]).sum())
+    """),
+    "a parameter copied by the old constructor": ("bad-weights", "input", 0, """
+        values = np.array([0, np.nan, 0])
+        model[2].bias = nn.Parameter(torch.FloatTensor(values))
+        fit(lambda i: model(X[i]).sum())  # here
+    """),
     "absurd leftovers in a parameter": ("uninitialized", None, 0, """
         scale = nn.Parameter(torch.empty(3))  # here
         scale.detach().numpy()[:] = 3e30

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -49,6 +50,7 @@ class _TorchAdapter(Adapter):
         self.patch(torch.autograd.Function, "apply", classmethod(_function_apply(monitor, apply)))
         for name in ("scale", "step", "update"):
             self._wrap(torch.amp.GradScaler, name, functools.partial(_through, getattr(self._scaling, name)))
+        self.on_remove(register_module_parameter_registration_hook(self._on_parameter).remove)
         self.on_remove(register_optimizer_step_pre_hook(monitor.updates.before_step).remove)
         self.on_remove(register_optimizer_step_post_hook(monitor.updates.after_step).remove)
         monitor.recorder().attach()
@@ -58,6 +60,12 @@ class _TorchAdapter(Adapter):
         wrapper = make(self._monitor, original)
         private.never_compile(wrapper)
         self.patch(owner, name, functools.wraps(original)(wrapper))
+
+    def _on_parameter(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
+        if not is_dynamo_compiling() and not self._monitor.session.steps:
+            with self._monitor.working(self._monitor.recorder(), "noting a new parameter"):
+                if not private.is_transforming():
+                    self._monitor.origins.note_parameter(parameter)
 
     def finish(self, error: BaseException | None) -> None:
         monitor = self._monitor

@@ -11,9 +11,9 @@ from whynan.frameworks.torch.tape import Tape
 from whynan.frameworks.torch.tensors import is_finite, is_readable, is_trainable
 
 if TYPE_CHECKING:
+    from whynan.frameworks.torch.checks import Check
     from whynan.frameworks.torch.monitor import Monitor
     from whynan.frameworks.torch.recorder import Recorder
-    from whynan.frameworks.torch.updates import Check
 
 
 class HandUpdates:
@@ -29,7 +29,7 @@ class HandUpdates:
         if monitor.hand_update or not tape.backwards or monitor.updates.seen_optimizer:
             return
         self.weights = [t for t in tape.outside_tensors() if is_trainable(t) and is_readable(t)]
-        self._check = check = monitor.updates.check(recorder, self, self.weights)
+        self._check = check = monitor.checks.check(recorder, self, self.weights)
         self._rebound, self._dropped = [], False
         try:
             if check.symptom:
@@ -62,7 +62,7 @@ class HandUpdates:
             if self._dropped:
                 return
             spoiled = [] if check.symptom else [tensor for tensor in self._rebound if not is_finite(tensor)]
-            spoiled = spoiled or monitor.updates.finish_update(self, check, None, read_now=False)
+            spoiled = spoiled or monitor.checks.finish_update(self, check, None, read_now=False)
             if spoiled:
                 can_undo = not self._rebound and tape.can_be_undone
                 monitor.trips.after_update(

@@ -10,6 +10,7 @@ import torch
 
 from whynan.finding import Finding
 from whynan.frameworks.torch import kinds, private
+from whynan.frameworks.torch.checks import Checks
 from whynan.frameworks.torch.evaluation import Evaluation
 from whynan.frameworks.torch.hand_updates import HandUpdates
 from whynan.frameworks.torch.losses import Losses
@@ -40,6 +41,7 @@ class Monitor:
         self.origins = Origins(session)
         self.losses = Losses(self)
         self.recovery = Recovery(session)
+        self.checks = Checks(self)
         self.updates = Updates(self)
         self.trips = Trips(self)
         self.hand_updates = HandUpdates(self)
@@ -188,7 +190,7 @@ class Monitor:
 
     def examine(self, failure: Failure, symptom: str, *, with_fixes: bool = True) -> Diagnosis:
         seen = Finding("unknown", symptom, step=failure.tape.step, location=here(), framework=self.framework)
-        self.session.history.layers = [failure.name_of(w) or name for w, name in self.updates.numbered_weights()]
+        self.session.history.layers = [failure.name_of(w) or name for w, name in self.checks.numbered_weights()]
         return self.session.examine(failure.trace, seen, with_fixes=with_fixes)
 
 

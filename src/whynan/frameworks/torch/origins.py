@@ -7,7 +7,10 @@ is checked op by op during the first step in which it runs, and what it spoils i
 from __future__ import annotations
 
 import math
+import re
+import sys
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from whynan.finding import Finding
 from whynan.frameworks.torch import kinds, private
-from whynan.frameworks.torch.sites import Site, locations
+from whynan.frameworks.torch.sites import Site, locations, site_of
 from whynan.frameworks.torch.tape import Tape
 from whynan.frameworks.torch.tensors import (
     has_graph,
@@ -27,11 +30,13 @@ from whynan.frameworks.torch.tensors import (
     tensors_in,
 )
 from whynan.session import Session
+from whynan.source import user_frame
 from whynan.trace import Source
 
 _CHECKS_A_STEP = 50_000
 _MAX_SITES = 50_000
 _MAX_DIAGNOSES = 64
+_OLD_CONSTRUCTOR = re.compile(r"\b(?:Float|Double|Half|BFloat16)?Tensor\(([\w.,* ]+)\)")
 _MAX_STORES = 256
 _MAX_STORED_ELEMENTS = 2**16
 _MAX_COPY_BYTES = 64 * 2**20
@@ -152,6 +157,16 @@ class Origins:
             finding = self._session.examine(failure.trace, seen, with_fixes=False).finding
             self._remember(base, _Note(None, finding if finding.op else None))
 
+    def note_parameter(self, parameter: torch.Tensor) -> None:
+        """`Parameter(torch.FloatTensor(rows, columns))` allocates in a call that no mode sees, so the line is read."""
+        frame = user_frame()
+        if frame and is_readable(parameter) and has_storage(parameter) and not self._note_on(parameter):
+            site = site_of(sys._getframe())
+            location, library = locations(site)
+            match = _OLD_CONSTRUCTOR.search(location.source or "") if location and not library else None
+            if match and all(_is_size(text.strip(), frame) for text in match[1].split(",")):
+                self._remember(parameter, _Note(site, unwritten=True))
+
     def note_origin(self, tensor: torch.Tensor, origin: Finding) -> None:
         if has_storage(tensor) and not self._note_on(tensor):
             self._remember(tensor, _Note(None, origin))
@@ -183,6 +198,13 @@ class Origins:
             source.location = locations(note.site)[0]
         source.origin = note.origin
         return note.unwritten
+
+
+def _is_size(text: str, frame: FrameType) -> bool:
+    """Whether an argument, as written, is a whole number and not the data to copy."""
+    name, _, attribute = text.rpartition("*")[2].strip().partition(".")
+    value = frame.f_locals.get(name, frame.f_globals.get(name))
+    return name.isdigit() or isinstance(getattr(value, attribute, None) if attribute else value, int)
 
 
 def _computes(args: Any) -> bool:

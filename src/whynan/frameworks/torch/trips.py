@@ -19,10 +19,10 @@ from whynan.source import here
 
 if TYPE_CHECKING:
     from whynan.diagnosis import Diagnosis
+    from whynan.frameworks.torch.checks import Check
     from whynan.frameworks.torch.failure import Failure
     from whynan.frameworks.torch.monitor import Monitor
     from whynan.frameworks.torch.recorder import Recorder
-    from whynan.frameworks.torch.updates import Check
 
 _STATES: dict[Policy, str] = {
     "stop": "stopped before the update; the weights are intact",
@@ -53,7 +53,7 @@ class Trips:
 
     def counted_as_aftermath(self) -> bool:
         """Once `continue` has let NaN into the weights, each later failure is that same finding again."""
-        if self._ruined_by and all(is_finite(weight) for weight, _ in self._monitor.updates.numbered_weights()):
+        if self._ruined_by and all(is_finite(weight) for weight, _ in self._monitor.checks.numbered_weights()):
             self._ruined_by = None
         if self._ruined_by:
             self._session.trip(self._ruined_by)
@@ -108,7 +108,7 @@ class Trips:
         if action in ("skip", "rollback"):
             monitor.recovery.drop_step(tape, check.weights, optimizer)
         if action == "rollback":
-            monitor.updates.forget_weight_norms()
+            monitor.checks.forget_weight_norms()
         self._note_origins(finding, origins)
         self._trip_together(check, finding, action, signature)
         return action
@@ -190,7 +190,7 @@ class Trips:
     def _counting(self, check: Check, optimizer: Optimizer | None) -> Iterator[None]:
         """The failing step is part of the history only while it is diagnosed."""
         history = self._session.history
-        history.add(self._monitor.updates.stats(check, optimizer))
+        history.add(self._monitor.checks.stats(check, optimizer))
         try:
             yield
         finally:
@@ -217,10 +217,10 @@ class Trips:
         only_here = check.ranks is not None and check.ranks.is_sharded  # the other shards may be sound
         if action == "rollback" and session.rank is None and (state := monitor.recovery.roll_back(finding, onset)):
             finding.state = state
-            monitor.updates.forget_weight_norms()
+            monitor.checks.forget_weight_norms()
         elif action == "continue":
             finding.state, self._ruined_by = "nothing was changed, so the weights hold the NaN", finding
-            monitor.updates.forget_weight_norms()
+            monitor.checks.forget_weight_norms()
         elif undo:
             undo()
             action = "stop" if action == "stop" or only_here else "skip"
