@@ -176,6 +176,10 @@ model.compile("sgd", lambda y, guess: ops.square(ops.where(ops.isnan(y), guess, 
 with whynan.watch() as run:
     logs = model.evaluate(x, np.where(x[:, :1] > 1.5, np.nan, x[:, :1]), verbose=0, return_dict=True)
 print(logs["mae"], run.findings)
+model.compile("sgd", "mse")
+with whynan.watch("continue") as run:
+    model.evaluate(x, np.where(x[:, :1] > 1.5, np.nan, x[:, :1]), verbose=0)
+print(run.findings[0].cause)
 """
 
 
@@ -189,4 +193,5 @@ def test_keras_on_its_jax_back_end(tmp_path):
         "keras divide-by-zero 6 call 6",
         "keras optimizer-epsilon 0 fit 0",
         "nan []",
+        "bad-input",
     ], outcome.stderr

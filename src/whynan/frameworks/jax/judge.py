@@ -61,7 +61,8 @@ class Judge:
             if (ref := outcome.refs[index]).call >= first
             and (outcome.results[index].size == 1 or (crashed and not arrays.looks_deliberate(outcome.results[index])))
         ]
-        if not suspects:
+        # What Keras computes last is a metric. Its loss was judged with the evaluation.
+        if not suspects or (not crashed and place_of(outcome.tape, suspects[-1].call).framework == "keras"):
             return None
         kind: SymptomKind = "exception" if crashed else "loss"
         weights = self._trained.among(outcome.tape)
