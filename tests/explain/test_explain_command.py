@@ -8,8 +8,8 @@ import sys
 
 import pytest
 from click.testing import CliRunner
-from support.programs import ROOT, execute
 
+from support.programs import ROOT, execute
 from whynan import pages
 from whynan.cli import main
 from whynan.logs.shapes import SHAPES

@@ -10,8 +10,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support.programs import ROOT, execute
 
+from support.programs import ROOT, execute
 from whynan import pages
 from whynan.logs import manual
 from whynan.logs.known import MESSAGES

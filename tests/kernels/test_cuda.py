@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support.old_cudnn import old_cudnn
 
+from support.old_cudnn import old_cudnn
 from whynan import known_faults
 from whynan.keeping import keep_nans
 

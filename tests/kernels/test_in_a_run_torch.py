@@ -5,10 +5,10 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from support.old_cudnn import old_cudnn
-from support.programs import whynan_run, write_script
 
 import whynan
+from support.old_cudnn import old_cudnn
+from support.programs import whynan_run, write_script
 from whynan import known_faults
 from whynan.keeping import keep_nans
 

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support.old_cudnn import BOUNDARIES, old_cudnn
-from support.programs import execute
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from support.old_cudnn import BOUNDARIES, old_cudnn
+from support.programs import execute
 from whynan.frameworks.torch.keep_nans.dependence import RULES
 from whynan.keeping import keep_nans
 

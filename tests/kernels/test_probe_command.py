@@ -7,8 +7,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support.programs import WHYNAN, execute
 
+from support.programs import WHYNAN, execute
 from whynan.probe import plan, sweep
 
 pytestmark = pytest.mark.slow

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support.jax_training import BAD_STEP, STEPS, STYLES, batches, start, update
 
 import whynan
+from support.jax_training import BAD_STEP, STEPS, STYLES, batches, start, update
 from whynan.errors import InputError
 
 

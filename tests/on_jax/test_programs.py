@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support.jax_training import BAD_STEP, STEPS, STYLES, batches, blame, start
 
 import whynan
+from support.jax_training import BAD_STEP, STEPS, STYLES, batches, blame, start
 
 EAGER_AND_JIT = pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
 

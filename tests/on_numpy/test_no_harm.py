@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from support.programs import execute, whynan_run, write_script
 
 import whynan
+from support.programs import execute, whynan_run, write_script
 from whynan.errors import InputError
 from whynan.frameworks import Adapter
 from whynan.frameworks.numpy import private

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+
 from support.cases import all_cases, load
 
 CASES = [*all_cases("numpy_*"), *map(load, sorted(Path(__file__).with_name("programs").glob("*.py")))]

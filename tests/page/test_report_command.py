@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support.programs import ROOT
 
+from support.programs import ROOT
 from whynan import finding, storage
 from whynan.cli import main
 from whynan.finding import Finding, Report

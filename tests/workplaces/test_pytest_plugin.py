@@ -5,6 +5,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+
 from support.programs import ROOT, execute
 
 pytestmark = pytest.mark.slow
