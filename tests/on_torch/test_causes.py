@@ -409,7 +409,8 @@ PROGRAMS = {
         def loss_of(i):
             with torch.autocast("cpu", torch.bfloat16):
                 return lstm(X[i][None])[0].float().mean()  # here
-        fit(loss_of, lstm)
+        with torch.backends.mkldnn.flags(torch.ops.mkldnn._is_mkldnn_bf16_supported()):  # or older CPUs refuse
+            fit(loss_of, lstm)
     """),
     "a scripted module": ("log-of-zero", FORWARD, 3, """
         scripted = torch.jit.trace(model, X[0])

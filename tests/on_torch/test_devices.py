@@ -23,6 +23,8 @@ class Copies(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket in (torch.ops.aten.clone, torch.ops.aten._to_copy, torch.ops.aten.copy_):
             self.elements += result.numel()
+        elif func is torch.ops.aten._foreach_mul.Scalar:
+            self.elements += sum(tensor.numel() for tensor in result)
         return result
 
 

@@ -74,3 +74,12 @@ def test_a_chained_scheduler_names_its_parts():
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
     parts = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
     assert private.child_schedulers(torch.optim.lr_scheduler.ChainedScheduler(parts)) == parts
+
+
+def test_foreach_copies_keep_dtype_and_value_in_memory_of_their_own():
+    originals = [torch.tensor([-0.0, 1e-45, torch.inf]), torch.tensor(2**60 + 1)]
+    copies = private.foreach_copies(originals)
+    assert [(copy.dtype, copy.numpy().tobytes()) for copy in copies] == [
+        (t.dtype, t.numpy().tobytes()) for t in originals
+    ]
+    assert not {private.storage_key(t) for t in copies} & {private.storage_key(t) for t in originals}

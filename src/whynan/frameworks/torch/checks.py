@@ -66,20 +66,17 @@ class Checks:
         check.is_first = owner not in self._weight_norms
         unread = weights if check.is_first or self._weights_are_due() else []
         tensors = [*losses, *gradients, *tape.statistics]
-        watched, vote = len(tensors), check.ranks and check.ranks.any_not_finite
-
-        def extra(stacked: torch.Tensor) -> list[torch.Tensor]:
-            signed = [loss.real.reshape(1).to(stacked.device) for loss in losses[-1:] if type(loss) is torch.Tensor]
-            return [*signed, vote(stacked[:watched])] if vote else signed
-
+        watched, voters = len(tensors), check.ranks
+        signed = [_as_scalar(losses[-1])] if losses and type(losses[-1]) is torch.Tensor else []
+        vote = (lambda stacked: voters.any_not_finite(stacked[:watched])) if voters else None
         stored = [contents for _, contents in tape.stored]
-        found = norms([*tensors, *unread, *stored] or weights[:1], extra)
+        found = norms([*tensors, *unread, *stored] or weights[:1], signed, vote)
         rest = watched + len(unread)
         if unread:
             self._weight_norms[owner], check.read_weights = found[watched:rest], True
         check.gradient_norms = found[len(losses) : len(losses) + len(gradients)]
         if losses:
-            sign = found[rest + len(stored)] if type(losses[-1]) is torch.Tensor else 1.0
+            sign = found[rest + len(stored)] if signed else 1.0
             check.loss = math.copysign(sum(found[: len(losses)]) / len(losses), sign)
         if not math.isfinite(sum(found[:watched])):
             parts = found[: len(losses)], found[watched - len(tape.statistics) : watched], check.gradient_norms
@@ -146,6 +143,10 @@ class Checks:
         self._monitor.losses.update_made()
         self._monitor.recovery.update_made()
         return []
+
+
+def _as_scalar(loss: torch.Tensor) -> torch.Tensor:
+    return loss.real.reshape(()) if loss.dim() or loss.is_complex() else loss
 
 
 def _is_sure_to_stay_finite(optimizer: Optimizer | None, stats: StepStats, weights: list[torch.Tensor]) -> bool:

@@ -96,16 +96,24 @@ class Monitor:
             if tape.batch_size is None and not private.is_tracing():
                 with private.functions_unhooked():
                     tape.batch_size = next((t.shape[0] for t in tensors_in(args or kwargs) if t.dim()), 0)
+                    if module.training and not private.is_transforming():
+                        tape.save_routine()
             tape.model_calls += 1
             if tape.model_calls % _SIZE_CHECK_MODEL_CALLS == 0 and tape.model_calls.bit_count() <= 2:
                 recorder.limit_size()
 
     def before_write(self, recorder: Recorder, kind: int, args: Any, kwargs: Any, fresh: bool) -> None:
         tape = recorder.tape
-        if recorder.module is not None and kind & kinds.WRITES and args and _is_activation(args[0]):
-            return  # an activation, as in an in-place ReLU
-        if kind & kinds.NORMALIZES and kwargs and kwargs.get("training") is False:
-            return
+        if kind & kinds.NORMALIZES:
+            statistics = updated_statistics(args, kwargs)
+            if tape.was_saved_ahead(statistics):
+                tape.statistics += statistics
+                return
+        elif recorder.module is not None and kind & kinds.WRITES and args:
+            if _is_activation(args[0]):
+                return  # as in an in-place ReLU
+            if not kwargs and tape.was_saved_ahead(args[:1]) and not args[0].is_floating_point():
+                return  # a count of batches
         with self.working(recorder, "recording a write"):
             if private.is_transforming():
                 return
@@ -122,6 +130,8 @@ class Monitor:
                     tape.statistics.append(target)
                 elif not base.requires_grad and is_readable(base):
                     self.origins.note_store(tape, base, target, args)
+                if recorder.module is not None and target is base and _is_routine(kind, base):
+                    tape.routine[id(base)] = base
                 if kind & kinds.SWAPS_DATA:
                     tape.save_before_swap(target)
                 else:
@@ -192,6 +202,11 @@ class Monitor:
         seen = Finding("unknown", symptom, step=failure.tape.step, location=here(), framework=self.framework)
         self.session.history.layers = [failure.name_of(w) or name for w, name in self.checks.numbered_weights()]
         return self.session.examine(failure.trace, seen, with_fixes=with_fixes)
+
+
+def _is_routine(kind: int, target: torch.Tensor) -> bool:
+    is_counter = target.dtype == torch.int64 and not target.dim()
+    return type(target) is torch.Tensor and (is_counter or bool(kind & kinds.NORMALIZES))
 
 
 def _is_activation(target: object) -> bool:

@@ -45,6 +45,10 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
     return mode in modes
 
 
+def foreach_copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return torch._foreach_mul(tensors, 1)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

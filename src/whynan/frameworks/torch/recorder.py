@@ -94,7 +94,7 @@ class Recorder(TorchFunctionMode):
         if kind & _BEFORE:
             if kind & _WRITING:
                 monitor.before_write(self, kind, args, kwargs, fresh)
-            if kind & kinds.RANDOM:
+            if kind & kinds.RANDOM and not (kwargs and kind == kinds.RANDOM and kwargs.get("training") is False):
                 random_state = randomness.save(args, kwargs)
         try:
             result = run(*args, **kwargs) if kwargs else run(*args)
@@ -197,6 +197,7 @@ def _is_placeholder(kind: int, result: Any) -> bool:
 
 def updated_statistics(args: Any, kwargs: Any) -> list[Tensor]:
     """The running mean and variance, if this call of batch or instance normalisation updates them."""
+    kwargs = kwargs or {}
     if len(args) > 5:  # the native function's order
         statistics, updating = args[3:5], args[5]
     else:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from whynan.finding import Location
-from whynan.frameworks.torch import kinds
+from whynan.frameworks.torch import kinds, private
 from whynan.frameworks.torch.sites import Site
 from whynan.frameworks.torch.tensors import PLAIN, has_graph, has_storage, tensors_in
 from whynan.trace import SymptomKind
@@ -65,6 +65,8 @@ class Tape:
         self.gradients: list[tuple[Any, torch.Tensor]] = []  # the results of the latest `autograd.grad`
         self.statistics: list[torch.Tensor] = []  # running statistics that were updated
         self.stored: list[tuple[torch.Tensor, torch.Tensor]] = []  # outside state that was written, and what went in
+        self.routine: dict[int, torch.Tensor] = {}  # the statistics and counters that modules write in every step
+        self.saved_ahead: dict[int, torch.Tensor] = {}  # those of the last step, which need no copy of their own
         self.backwards = 0
         self.model_calls = 0
         self.swaps: list[tuple[torch.Tensor, torch.Tensor]] = []  # each tensor whose `.data` was set, and its old one
@@ -128,6 +130,20 @@ class Tape:
         self.can_be_undone &= affordable
         alias = target.detach()
         self.undo.append(Undo(alias, alias.clone() if affordable else None))
+
+    def save_routine(self) -> None:
+        """Copy in one op what the last step wrote as a routine. One op for each would be most of whynan's cost."""
+        if self.previous and self.previous.routine:
+            self.saved_ahead, targets = self.previous.routine, list(self.previous.routine.values())
+            self.undo += map(Undo, targets, private.foreach_copies(targets))
+            self._undone.update(self.saved_ahead)
+
+    def was_saved_ahead(self, targets: Sequence[torch.Tensor]) -> bool:
+        for target in targets:
+            if id(target) not in self.saved_ahead:
+                return False
+            self.routine[id(target)] = target
+        return True
 
     def save_before_swap(self, target: torch.Tensor) -> None:
         if self._undo_bytes + target.nbytes <= self.undo_budget:

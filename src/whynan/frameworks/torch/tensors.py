@@ -72,31 +72,34 @@ def has_nan(tensor: torch.Tensor) -> bool:
 
 
 def norms(
-    tensors: Sequence[torch.Tensor], extra: Callable[[torch.Tensor], list[torch.Tensor]] | None = None
+    tensors: Sequence[torch.Tensor],
+    scalars: Sequence[torch.Tensor] = (),
+    extra: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> list[float]:
     """Each tensor's norm, in one read from the device. It is finite exactly when the tensor is.
 
-    `extra` computes more numbers from the norms while they are still on the device. They come last.
+    The values of `scalars` follow. Last comes what `extra` computes from the norms while they are on the device.
     """
     if not tensors:
         return []
     with torch.set_grad_enabled(False):
-        stacked = _stacked_norms(tensors)
-        found = (torch.cat([stacked, *extra(stacked)]) if extra else stacked).tolist()
+        stacked = _stacked_norms(tensors, scalars)
+        found = (torch.cat([stacked, extra(stacked)]) if extra else stacked).tolist()
         if not math.isfinite(sum(found)):
             for position, tensor in enumerate(tensors):
                 found[position] = found[position] if math.isfinite(found[position]) else _exact_norm(tensor)
         return found
 
 
-def _stacked_norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def _stacked_norms(tensors: Sequence[torch.Tensor], scalars: Sequence[torch.Tensor]) -> torch.Tensor:
     if _WIDE.issuperset(map(_dtype, tensors)) and _PLAIN.issuperset(map(type, tensors)):
         try:
-            return torch.stack(private.foreach_norm(tensors))
+            return torch.stack([*private.foreach_norm(tensors), *scalars])
         except RuntimeError:  # sparse, or on several devices
             pass
     plain = [stored_values(tensor) for tensor in tensors]
     each = [torch.linalg.vector_norm(t.float() if t.element_size() < 4 else t).float() for t in plain]
+    each += [scalar.float() for scalar in scalars]
     device = next((norm.device for norm in each if not norm.is_cpu), each[0].device)
     return torch.stack([norm.to(device) for norm in each])
 
