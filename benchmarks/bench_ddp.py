@@ -3,79 +3,74 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
+import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
-import torch.nn.functional as F
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import bench_torch
 import harness
 import whynan
 
-RANKS = 2
 
-
-def convnet() -> tuple[nn.Module, Callable[[nn.Module], torch.Tensor]]:
-    blocks = [(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()) for a, b in ((3, 32), (32, 32), (32, 64))]
-    layers = [layer for block in blocks for layer in (*block, nn.MaxPool2d(2))]
-    images, labels = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 10)), lambda net: F.cross_entropy(net(images), labels)
-
-
-def gpt2() -> tuple[nn.Module, Callable[[nn.Module], torch.Tensor]]:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    config = GPT2Config(vocab_size=1024, n_embd=192, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
-    tokens = torch.randint(1024, (4, 128))
-    return GPT2LMHeadModel(config), lambda net: F.cross_entropy(net(tokens).logits.flatten(0, 1), tokens.flatten())
-
-
-def measure(name: str, build: Callable[[], Any], steps: int) -> list[harness.Timing]:
+@contextlib.contextmanager
+def as_rank(rank: int, store: str, build: Callable, watching: bool) -> Iterator[Callable[[float], None]]:
+    """Gives a step that divides its loss by a number, so that 0 plants a fault."""
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     model, loss_of = build()
-    model = DistributedDataParallel(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    model, optimizer = DistributedDataParallel(model), torch.optim.AdamW(model.parameters(), 1e-4)
 
-    def step(scale: float = 1.0) -> None:
+    def step(divisor: float) -> None:
         optimizer.zero_grad()
-        (loss_of(model) / scale).backward()
+        (loss_of(model) / divisor).backward()
         optimizer.step()
 
-    @contextlib.contextmanager
-    def watched() -> Iterator[Callable[[], None]]:
-        with whynan.watch():
-            yield step
-
-    variants = {"plain": functools.partial(contextlib.nullcontext, step), "whynan": watched}
-    timings = harness.compare(f"{name}, DDP on {RANKS} ranks", variants, steps=steps, rounds=11, warmup=2)
+    if not watching:
+        yield step
+        return
     with contextlib.redirect_stderr(io.StringIO()), whynan.watch("skip") as run:
-        step(float(dist.get_rank() != 1))
+        yield step
     assert [(finding.cause, finding.rank) for finding in run.findings] == [("divide-by-zero", 1)], "it was not watching"
-    return timings
 
 
-def worker(rank: int, folder: str, results: Any) -> None:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
-    timings = measure("convnet", convnet, steps=10) + measure("4-layer GPT-2", gpt2, steps=4)
-    if rank == 0:
-        results.put(timings)
-    dist.destroy_process_group()
+def follow(pipe: Connection, *arguments: object) -> None:
+    with as_rank(1, *arguments) as step:
+        for divisor in iter(pipe.recv, None):
+            step(divisor)
+
+
+@contextlib.contextmanager
+def lead(build: Callable, watching: bool) -> Iterator[Callable[[], None]]:
+    context = multiprocessing.get_context("fork")
+    pipe, other_end = context.Pipe()
+
+    def step_together(their_divisor: float = 1.0) -> None:
+        pipe.send(their_divisor)
+        step(1.0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        follower = context.Process(target=follow, args=(other_end, f"{folder}/store", build, watching))
+        follower.start()
+        with as_rank(0, f"{folder}/store", build, watching) as step:
+            yield step_together
+            step_together(0.0)
+        pipe.send(None)
+        follower.join()
 
 
 def run() -> Iterator[harness.Timing]:
-    results = mp.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(worker, (folder, results), RANKS)
-    yield from results.get()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    for name, build in {"convnet": bench_torch.convnet, "GPT-2": bench_torch.gpt2}.items():
+        variants = {"plain": partial(lead, build, False), "whynan": partial(lead, build, True)}
+        yield from harness.compare(f"{name}, DDP on 2 ranks", variants)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -17,7 +18,7 @@ from jax.experimental import checkify
 import harness
 import whynan
 
-_ROUNDS, _WARMUP = 7, 4
+BURST = 10  # steps are asynchronous, so the clock is read after several and a wait
 
 
 class Mlp(nn.Module):
@@ -48,58 +49,66 @@ def train_step(state: TrainState, x: Any, labels: Any) -> tuple[TrainState, Any]
     return state.apply_gradients(grads=grads), loss
 
 
-def compare(name: str, model: nn.Module, shape: tuple[int, ...], steps: int, donate: bool) -> list[harness.Timing]:
-    rng = np.random.default_rng(0)
-    x, labels = jax.device_put((rng.normal(size=shape).astype(np.float32), rng.integers(0, 10, shape[0])))
-    params, optimizer = jax.jit(model.init)(jax.random.key(0), x), optax.adam(1e-4)
-    start = TrainState.create(apply_fn=model.apply, params=params, tx=optimizer).replace(step=np.int32(0))
-    donated = (0,) if donate else ()
-    jitted = jax.jit(train_step, donate_argnums=donated)
-    checked = jax.jit(checkify.checkify(train_step, checkify.float_checks), donate_argnums=donated)
+def checkified(step: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    checked = jax.jit(checkify.checkify(step, checkify.float_checks), **options)
 
-    def with_checkify(*args: Any) -> Any:
+    def throwing(*args: Any) -> Any:
         error, result = checked(*args)
         error.throw()
         return result
 
-    def variant(step: Callable[..., Any], context: Callable[[], Any]) -> harness.Variant:
-        @contextlib.contextmanager
-        def enter() -> Iterator[Callable[[], None]]:
-            state, taken = jax.tree.map(jax.numpy.copy, start), 0
+    return throwing
 
-            def run_step() -> None:
-                nonlocal state, taken
-                state, loss = step(state, x, labels)
-                taken += 1
-                if taken in (_WARMUP, _WARMUP + steps):  # steps are asynchronous, so wait before the clock is read
-                    jax.block_until_ready((state, loss))
 
-            with context():
-                yield run_step
+class Training:
+    def __init__(self, model: nn.Module, shape: tuple[int, ...], donate: bool, jit: Callable[..., Any] = jax.jit):
+        rng = np.random.default_rng(0)
+        self.x, self.labels = jax.device_put((rng.normal(size=shape).astype(np.float32), rng.integers(0, 10, shape[0])))
+        params = jax.jit(model.init)(jax.random.key(0), self.x)
+        self.state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(1e-4))
+        self.step = jit(train_step, donate_argnums=(0,) if donate else ())
 
-        return enter
+    def burst(self) -> None:
+        for _ in range(BURST):
+            self.state, loss = self.step(self.state, self.x, self.labels)
+        jax.block_until_ready(loss)
 
-    variants = {
-        "plain": variant(jitted, contextlib.nullcontext),
-        "whynan": variant(jitted, whynan.watch),
-        "jax_debug_nans": variant(jitted, lambda: jax.debug_nans(True)),
-        "checkify": variant(with_checkify, contextlib.nullcontext),
-    }
-    timings = harness.compare(name, variants, steps=steps, rounds=_ROUNDS, warmup=_WARMUP)
-    with contextlib.redirect_stderr(io.StringIO()), whynan.watch("continue") as watched:
-        state = start
-        for batch in (x, x, x, x.at[0].set(np.nan)):
-            state, _ = jitted(state, batch, labels)
-    if [(finding.cause, finding.step) for finding in watched.findings] != [("bad-input", 3)]:
-        raise AssertionError(f"whynan missed the fault that was planted in {name}")
-    return timings
+
+@contextlib.contextmanager
+def unwatched(build: Callable[[], Training], peer: Callable = contextlib.nullcontext) -> Iterator[Callable[[], None]]:
+    with peer():
+        yield build().burst
+
+
+@contextlib.contextmanager
+def watched(build: Callable[[], Training]) -> Iterator[Callable[[], None]]:
+    with contextlib.redirect_stderr(io.StringIO()), whynan.watch() as run:
+        training = build()
+        yield training.burst
+        training.x = training.x.at[0].set(np.nan)
+        with contextlib.suppress(whynan.NonFiniteError):
+            training.burst()
+    assert [finding.cause for finding in run.findings] == ["bad-input"], "it was not watching"
+
+
+WORKLOADS = {
+    "Flax tiny MLP, jitted": (Mlp(64), (32, 64), False),
+    "Flax MLP, jitted": (Mlp(512), (256, 256), False),
+    "Flax MLP, jitted, donated state": (Mlp(512), (256, 256), True),
+    "Flax transformer, jitted, donated state": (Transformer(), (8, 64, 32), True),
+}
 
 
 def run() -> Iterator[harness.Timing]:
-    yield from compare("Flax tiny MLP, jitted", Mlp(64), (32, 64), steps=200, donate=False)
-    yield from compare("Flax MLP, jitted", Mlp(512), (256, 256), steps=12, donate=False)
-    yield from compare("Flax MLP, jitted, donated state", Mlp(512), (256, 256), steps=12, donate=True)
-    yield from compare("Flax transformer, jitted, donated state", Transformer(), (8, 64, 32), steps=6, donate=True)
+    for name, workload in WORKLOADS.items():
+        build = partial(Training, *workload)
+        variants = {
+            "plain": partial(unwatched, build),
+            "whynan": partial(watched, build),
+            "jax_debug_nans": partial(unwatched, build, partial(jax.debug_nans, True)),
+            "checkify": partial(unwatched, partial(build, checkified)),
+        }
+        yield from harness.compare(name, variants, turns=4, warmup=3, steps_a_call=BURST)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def run() -> Iterator[harness.Timing]:
     }
     for name, workload in workloads.items():
         variants = {label: functools.partial(variant, workload, label != "plain") for label in ("plain", "keep_nans")}
-        yield from harness.compare(name, variants, steps=10, rounds=9)
+        yield from harness.compare(name, variants, turns=3)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -13,9 +14,8 @@ import harness
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.libtorch import build
 
-ROUNDS = 41
-# The images' side, the first layer's channels and the batch size; then the steps in a round.
-WORKLOADS = {"libtorch tiny convnet": (("14", "8", "32"), 100), "libtorch convnet": (("28", "16", "64"), 12)}
+# The images' side, the first layer's channels and the batch size; then the steps in a turn.
+WORKLOADS = {"libtorch tiny convnet": (("14", "8", "32"), 60), "libtorch convnet": (("28", "16", "64"), 6)}
 
 
 def start(command: list[str]) -> subprocess.Popen[str]:
@@ -30,20 +30,18 @@ def time_steps(program: subprocess.Popen[str], steps: int) -> float:
 
 def run() -> Iterator[harness.Timing]:
     executable = str(build(Path(__file__).with_name("libtorch_convnet.cpp").read_text(encoding="utf-8")))
+    harness.keep_to_one_core()
     for workload, (sizes, steps) in WORKLOADS.items():
         watching = [sys.executable, "-m", "whynan", "run", "--"]
         with start([executable, *sizes]) as plain, start([*watching, executable, *sizes]) as watched:
-            programs = {"plain": plain, "whynan": watched}
-            seconds: dict[str, list[float]] = {name: [] for name in programs}
-            for program in programs.values():
-                time_steps(program, steps)
-            for number in range(ROUNDS):
-                for name in programs if number % 2 else reversed(programs):
-                    seconds[name].append(time_steps(programs[name], steps))
+            takers = {"plain": partial(time_steps, plain, steps), "whynan": partial(time_steps, watched, steps)}
+            for warm_up in takers.values():
+                warm_up()
+            timings = harness.take_turns(workload, takers, turns=8)
             _, finding = watched.communicate("-1\n")
             if watched.returncode != 3 or "error[bad-input]" not in finding:
                 raise RuntimeError(f"whynan missed the planted fault:\n{finding}")
-        yield from harness.summarize(workload, seconds)
+        yield from timings
 
 
 if __name__ == "__main__":

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import subprocess
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,8 +13,6 @@ import numpy as np
 
 import harness
 import whynan
-
-ROUNDS = 7
 
 
 def logistic_regression(steps: int, scale: float = 1.0, spoil_at: int = -1) -> None:
@@ -50,26 +46,20 @@ WORKLOADS: dict[str, tuple[Callable[..., None], int]] = {
 }
 
 
+def time_run(setting: Callable, train: Callable[..., None], steps: int) -> float:
+    start = time.perf_counter()
+    with setting():
+        train(steps)
+    return (time.perf_counter() - start) / steps
+
+
 def run() -> Iterator[harness.Timing]:
-    """In a process of its own, where no other framework has been loaded."""
-    printed = subprocess.run([sys.executable, __file__, "--raw"], capture_output=True, text=True, check=True).stdout
-    times: dict[str, dict[str, list[float]]] = {}
-    for workload, variant, seconds in (line.split("\t") for line in printed.splitlines()):
-        times.setdefault(workload, {}).setdefault(variant, []).append(float(seconds))
-    for workload, seconds_by_variant in times.items():
-        yield from harness.summarize(workload, seconds_by_variant)
-
-
-def _measure() -> None:
     warnings.simplefilter("ignore")
-    variants = {"plain": contextlib.nullcontext, "whynan": whynan.watch}
+    harness.keep_to_one_core()
+    settings = {"plain": contextlib.nullcontext, "whynan": whynan.watch}
     for workload, (train, steps) in WORKLOADS.items():
-        for number in range(ROUNDS):
-            for name in sorted(variants, reverse=bool(number % 2)):
-                start = time.perf_counter()
-                with variants[name]():
-                    train(steps)
-                print(workload, name, (time.perf_counter() - start) / steps, sep="\t")
+        takers = {name: functools.partial(time_run, setting, train, steps) for name, setting in settings.items()}
+        yield from harness.take_turns(workload, takers, turns=1)
         with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(whynan.NonFiniteError):  # noqa: SIM117
             with whynan.watch() as watched:
                 train(steps, spoil_at=steps // 2)
@@ -78,7 +68,4 @@ def _measure() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--raw"]:
-        _measure()
-    else:
-        print(harness.HEADER, *run(), sep="\n")
+    print(harness.HEADER, *run(), sep="\n")

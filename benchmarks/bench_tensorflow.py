@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from functools import partial
 
 import keras
 import numpy as np
@@ -15,7 +15,7 @@ import harness
 import whynan
 
 BATCH = 64
-FIT_BATCHES = 8
+FIT_BATCHES = 32
 Step = Callable[[np.ndarray], object]
 
 rng = np.random.default_rng(0)
@@ -85,44 +85,36 @@ def checking_numerics() -> Iterator[None]:
         tf.debugging.disable_check_numerics()
 
 
-def variant(label: str, setting: Callable, build: Callable[[], Step], built: dict[str, Step]) -> harness.Variant:
-    """Each variant has a model of its own, which is built under its own setting and kept in `built`."""
-
-    @contextlib.contextmanager
-    def enter() -> Iterator[Callable[[], object]]:
-        with setting():
-            if label not in built:
-                built[label] = build()
-            yield lambda: built[label](images)
-
-    return enter
+@contextlib.contextmanager
+def unwatched(build: Callable[[], Step], peer: Callable = contextlib.nullcontext) -> Iterator[Callable[[], object]]:
+    with peer():
+        yield partial(build(), images)
 
 
-def prove_watching(step: Step) -> None:
-    try:
-        with contextlib.redirect_stderr(io.StringIO()), whynan.watch():
+@contextlib.contextmanager
+def watched(build: Callable[[], Step]) -> Iterator[Callable[[], object]]:
+    with contextlib.redirect_stderr(io.StringIO()), whynan.watch() as run:
+        step = build()
+        yield partial(step, images)
+        with contextlib.suppress(whynan.NonFiniteError):
             step(np.full_like(images, np.nan))
-    except whynan.NonFiniteError:
-        return
-    raise AssertionError("whynan missed a planted NaN")
+    assert [finding.cause for finding in run.findings] == ["bad-input"], "it was not watching"
 
 
 def run() -> Iterator[harness.Timing]:
-    settings = {"plain": contextlib.nullcontext, "whynan": whynan.watch, "enable_check_numerics": checking_numerics}
     workloads = [
-        ("TensorFlow 1 convnet", session_convnet, 6, 1),
-        ("tf.function convnet", function_step, 6, 1),
+        ("TensorFlow 1 convnet", session_convnet, 8, 1),
+        ("tf.function convnet", function_step, 8, 1),
         ("TensorFlow eager convnet", eager_step, 2, 1),
         ("Keras fit, convnet", fit, 1, FIT_BATCHES),
     ]
-    for name, build, calls, steps_a_call in workloads:
-        built: dict[str, Step] = {}
-        variants = {label: variant(label, setting, build, built) for label, setting in settings.items()}
-        if build is eager_step:
-            del variants["enable_check_numerics"]  # ten times the plain step, and most of the benchmark's time
-        for timing in harness.compare(name, variants, steps=calls, rounds=11, warmup=1):
-            yield replace(timing, step_ms=timing.step_ms / steps_a_call)
-        prove_watching(built["whynan"])
+    for name, build, turns, steps_a_call in workloads:
+        variants = {
+            "plain": partial(unwatched, build),
+            "whynan": partial(watched, build),
+            "enable_check_numerics": partial(unwatched, build, checking_numerics),
+        }
+        yield from harness.compare(name, variants, turns=turns, warmup=3, steps_a_call=steps_a_call)
 
 
 if __name__ == "__main__":

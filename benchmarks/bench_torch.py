@@ -7,11 +7,14 @@ import io
 import math
 import sys
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import GPT2Config, GPT2LMHeadModel
+from transformers.debug_utils import DebugUnderflowOverflow
 
 import harness
 import whynan
@@ -27,8 +30,6 @@ def convnet():
 
 
 def gpt2():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
     config = GPT2Config(
         vocab_size=2000, n_positions=128, n_embd=256, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0
     )
@@ -69,18 +70,6 @@ class CheckEveryOp(TorchDispatchMode):
         return result
 
 
-@contextlib.contextmanager
-def underflow_overflow(model):
-    from transformers.debug_utils import DebugUnderflowOverflow
-
-    hooks = {module: dict(module._forward_hooks) for module in model.modules()}
-    DebugUnderflowOverflow(model)
-    yield
-    for module, before in hooks.items():  # it offers no way to take its hooks out
-        module._forward_hooks.clear()
-        module._forward_hooks.update(before)
-
-
 def make_step(build, mode):
     torch.manual_seed(0)
     model, loss_of = build()
@@ -102,54 +91,53 @@ def make_step(build, mode):
     return model, infer if mode == "inference" else train
 
 
-def measure(name, build, mode, steps, peers) -> list[harness.Timing]:
+@contextlib.contextmanager
+def unwatched(build, mode, peer=lambda model: contextlib.nullcontext()):
     model, step = make_step(build, mode)
-    contexts = {"plain": contextlib.nullcontext, "whynan": whynan.watch}
-    if peers:
-        contexts |= {
-            "detect_anomaly": lambda: torch.autograd.set_detect_anomaly(True),
-            "isfinite on every op": CheckEveryOp,
-            "DebugUnderflowOverflow": lambda: underflow_overflow(model),
-        }
-
-    def variant(context):
-        @contextlib.contextmanager
-        def enter():
-            with context():
-                yield step
-
-        return enter
-
-    variants = {label: variant(context) for label, context in contexts.items()}
-    timings = harness.compare(name, variants, steps=steps, rounds=21, warmup=2)
-    prove_it_was_watching(model, step)
-    return timings
+    with peer(model):
+        yield step
 
 
-def prove_it_was_watching(model, step):
-    next(model.parameters()).data.fill_(math.nan)
-    with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(whynan.NonFiniteError), whynan.watch() as run:
+@contextlib.contextmanager
+def watched(build, mode):
+    with contextlib.redirect_stderr(io.StringIO()), whynan.watch("continue") as run:
+        model, step = make_step(build, mode)
+        yield step
+        assert not run.findings
+        next(model.parameters()).data.fill_(math.nan)
         step()
-    assert [finding.cause for finding in run.findings] == ["bad-weights"]
+    assert run.findings, "it was not watching"
 
 
+PEERS = {
+    "detect_anomaly": lambda model: torch.autograd.set_detect_anomaly(True),
+    "isfinite on every op": lambda model: CheckEveryOp(),
+    "DebugUnderflowOverflow": lambda model: contextlib.nullcontext(DebugUnderflowOverflow(model)),
+}
+
+# How to build it, how to run it, the turns in a round, and whether the peers run too.
 WORKLOADS = {
-    "convnet": (convnet, "plain", 5, True),
-    "GPT-2": (gpt2, "plain", 2, True),
+    "convnet": (convnet, "plain", 8, True),
+    "GPT-2": (gpt2, "plain", 6, True),
     "convnet, compiled": (convnet, "compiled", 8, False),
     "convnet, bfloat16": (convnet, "bfloat16", 8, False),
-    "GPT-2, bfloat16": (gpt2, "bfloat16", 3, False),
-    "convnet, inference": (convnet, "inference", 15, False),
+    "GPT-2, bfloat16": (gpt2, "bfloat16", 6, False),
+    "convnet, inference": (convnet, "inference", 8, False),
     "GPT-2, inference": (gpt2, "inference", 8, False),
-    "tiny MLP": (tiny_mlp, "plain", 200, True),
-    "unrolled RNN": (unrolled_rnn, "plain", 20, True),
+    "tiny MLP": (tiny_mlp, "plain", 3, True),
+    "unrolled RNN": (unrolled_rnn, "plain", 3, True),
 }
 
 
 def run(names=()) -> Iterator[harness.Timing]:
     torch.set_num_threads(1)
+    harness.keep_to_one_core()
     for name in names or WORKLOADS:
-        yield from measure(name, *WORKLOADS[name])
+        build, mode, turns, with_peers = WORKLOADS[name]
+        variants = {"plain": partial(unwatched, build, mode), "whynan": partial(watched, build, mode)}
+        if with_peers:
+            variants |= {label: partial(unwatched, build, mode, peer) for label, peer in PEERS.items()}
+        yield from harness.compare(name, variants, turns=turns)
 
 
 if __name__ == "__main__":
