@@ -43,3 +43,5 @@ NORMALIZATIONS = names("batch_norm layer_norm group_norm weight_norm")
 
 # Also known to the analysis: matmul, conv, attention, ctc_loss, logdet, cholesky, inverse, eigh, svd, and
 # optimizer_update for a whole update in one kernel.
+
+BATCH = "the batch"  # the name of data that has none in the program

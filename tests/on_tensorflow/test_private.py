@@ -14,6 +14,7 @@ FIRST_PARAMETERS = {
     "SESSION_CALLABLE": ["self", "fetches", "feed_list", "accept_options"],
     "FUNCTION_CALL": ["self", "args"],
     "DATASET_MAP": ["self", "map_func"],
+    "DATASET_MAP_V1": ["self", "map_func"],
     "OP_CREATED": ["self", "op"],
     "GRAPH_GRADIENTS": ["ys", "xs"],
     "GRAPH_OP_GRADIENT": ["scope", "op"],

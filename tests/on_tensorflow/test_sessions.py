@@ -198,3 +198,35 @@ def test_gradients_that_pass_through_python_keep_their_origin():
                 session.run(apply, {change: 0.01 * session.run(gradient, {x: batch})})
 
     assert verdict(stopped_by(program)) == ("singular-gradient", "backward", 3)
+
+
+@pytest.mark.parametrize("datasets", [v1.data.Dataset, tf.data.Dataset], ids=["v1", "v2"])
+@pytest.mark.parametrize("fed", [False, True])
+def test_a_nan_in_the_batch_is_followed_into_a_map_unless_its_input_was_fed(datasets, fed):
+    rows = batches()[0].reshape(-1, 4)
+    rows[18] = 0
+
+    def program():
+        with graph():
+            source, scale = v1.placeholder(tf.float32, [None, 4]) if fed else rows, tf.constant(2.0)
+
+            def to_unit_length(row):
+                return scale * row / tf.norm(row)
+
+            pipeline = datasets.from_tensor_slices(source).map(tf.abs).shuffle(1).map(to_unit_length).batch(8)
+            iterator = v1.data.make_initializable_iterator(pipeline)
+            del pipeline
+            loss = tf.reduce_mean(tf.square(iterator.get_next() @ v1.get_variable("kernel", [4, 3])))
+            step = v1.train.GradientDescentOptimizer(0.1).minimize(loss)
+            with v1.Session() as session:
+                session.run([v1.global_variables_initializer(), iterator.initializer], {source: rows} if fed else {})
+                for _ in range(4):
+                    session.run(step)
+
+    finding = stopped_by(program)
+    if fed:
+        assert verdict(finding) == ("bad-input", "input", 2)
+        assert finding.why.startswith("the batch of shape [8, 4]")
+    else:
+        assert verdict(finding) == ("divide-by-zero", "input", 2)
+        assert_blames(finding, "scale * row / tf.norm(row)")

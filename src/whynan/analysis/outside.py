@@ -11,7 +11,7 @@ from whynan.analysis.causes import Verdict
 from whynan.analysis.evidence import label
 from whynan.analysis.numbers import Taint, first, show_index
 from whynan.trace import Op, Value
-from whynan.vocabulary import MOVES
+from whynan.vocabulary import BATCH, MOVES
 
 if TYPE_CHECKING:
     from whynan.trace import Array
@@ -57,7 +57,7 @@ def came_from_outside(value: Value, array: Array, born: Array) -> Verdict:
 
 
 def bad_data(name: str | None, array: Array, born: Array) -> Verdict:
-    subject = f"`{name}`" if name else "an input"
+    subject = name if name == BATCH else f"`{name}`" if name else "an input"
     why = f"{subject} of shape {list(array.shape)} was not finite when it arrived: {_extent(array, born)}."
     return Verdict("bad-input", f"{_kind(array, born)} in the data", why)
 

@@ -36,7 +36,8 @@ class TensorFlowAdapter(Adapter):
         gradients.install(self, session, lambda losses, pairs: self._recorder().on_gradients(losses, pairs))
         sessions.install(self, self._judge)
         gradients.wrap(self, private.FUNCTION_CALL, self._call_function)
-        gradients.wrap(self, private.DATASET_MAP, self._judge.pipelines.on_map)
+        for dataset_map in (private.DATASET_MAP, private.DATASET_MAP_V1):
+            gradients.wrap(self, dataset_map, self._judge.pipelines.on_map)
         gradients.wrap(self, (tf.GradientTape, "__enter__"), self._enter_tape)
 
     def _recorder(self) -> Recorder:

@@ -33,6 +33,7 @@ class Notes:
     gradients: dict[str, str] = field(default_factory=dict)  # to the variable's name
     scores: list[str] = field(default_factory=list)  # the results of Keras losses, differentiated or not
     outputs: list[str] = field(default_factory=list)  # of Keras models
+    maps: list[Any] = field(default_factory=list)  # the results of `Dataset.map`, which the program may drop
     plans: dict[bytes, Any] = field(default_factory=dict)  # for each function that was made from the graph
 
 

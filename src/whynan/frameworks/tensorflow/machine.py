@@ -17,6 +17,7 @@ from whynan.frameworks.tensorflow.nodes import Cell, Missing, Node, Slot
 from whynan.frameworks.tensorflow.sites import EagerOp, Site
 from whynan.frameworks.tensorflow.variables import Variable
 from whynan.trace import ReplayError, Source
+from whynan.vocabulary import BATCH
 
 MAX_NODES = 100_000
 MAX_SECONDS = 120
@@ -103,7 +104,7 @@ class Machine:
         outputs = [slot for slot in slots if isinstance(slot, Slot)]
         if not graphs.is_draw(op_type) and op_type not in graphs.PYTHON:
             for slot in outputs:
-                slot.source = Source("data", "the batch")
+                slot.source = Source("data", BATCH)
             return slots
         node = Node(op_type, {}, [item for item in inputs if isinstance(item, Slot)], site, outputs, frozen=True)
         self._add(node, None)

@@ -35,8 +35,10 @@ class Pipelines:
 
     def on_map(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         mapped = original(*args, **kwargs)
-        if private.executing_eagerly():
+        if not tf.inside_function():
             self._maps[mapped] = None
+            if not private.executing_eagerly():
+                graphs.notes(tf.compat.v1.get_default_graph()).maps.append(mapped)
         return mapped
 
     def on_prepared(self, tensor: Tensor, recording: Callable[[], Recording]) -> None:
@@ -50,7 +52,8 @@ class Pipelines:
         born, trace = diagnosis.born, diagnosis.trace
         if diagnosis.finding.cause != "bad-input" or trace is None or born is None or born not in diagnosis.arrays:
             return diagnosis
-        recording = self._find(diagnosis.arrays[born], diagnosis.finding, seen)
+        with private.eager_mode():
+            recording = self._find(diagnosis.arrays[born], diagnosis.finding, seen)
         origin = recording and self._examine(recording, seen)
         if not origin or origin.cause in ("unknown", "bad-input") or born.source is None:
             return diagnosis
@@ -91,17 +94,37 @@ def _spoiled_elements(mapped: Any, deadline: float) -> Iterator[tuple[Any, Recor
     graph = function.graph
     if not any(graphs.site(op).user for op in graph.get_operations()) or private.calls_python(mapped):
         return
-    for element in source:
+    variant, *captured = [_outside_its_graph(tensor) for tensor in (private.variant(source), *function.captured_inputs)]
+    if variant is None or any(tensor is None for tensor in captured):
+        return
+    for element in tf.data.experimental.from_variant(variant, source.element_spec):
         if time.monotonic() > deadline:
             return
         args = tf.nest.flatten(element)
         if not all(isinstance(arg, tf.Tensor) and graphs.is_plain(arg) and kernels.is_finite(arg) for arg in args):
             continue
-        for tensor, result in zip(graph.outputs, tf.nest.flatten(function(*args)), strict=True):
+        inputs = [*args, *captured]
+        for tensor, result in zip(graph.outputs, private.call_flat(function, inputs), strict=True):
             if graphs.is_plain(result) and not kernels.is_finite(result):
-                inputs = [*args, *function.captured_inputs]
                 call = FunctionCall(graph, inputs, [], gradients.here(), {}, {tensor.name: "loss"}, False)
                 yield kernels.as_array(result), Recording([call], {})
+
+
+def _outside_its_graph(tensor: Tensor) -> Tensor | None:
+    """A TensorFlow 1 tensor's value, unless that needs a feed or a session's state."""
+    if isinstance(tensor, private.EagerTensor):
+        return tensor
+    values: dict[str, Tensor] = {}
+    for op in graphs.needed([tensor.op]):
+        if op.type == "Placeholder" or op.type in graphs.VARIABLES or "Table" in op.type:
+            return None
+        if op.type == "Const":
+            values[op.outputs[0].name] = tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)
+            continue
+        attrs = kernels.normal_attrs(op.type, ((name, op.get_attr(name)) for name in op.node_def.attr))
+        results = kernels.run(op.type, attrs, [values[operand.name] for operand in op.inputs], len(op.outputs))
+        values.update(zip((output.name for output in op.outputs), results, strict=True))
+    return values[tensor.name]
 
 
 def _is_part_of(element: Any, batch: Any) -> bool:

@@ -27,6 +27,7 @@ SESSION_RUN = (session.BaseSession, "_do_run")
 SESSION_CALLABLE = (session.BaseSession, "make_callable")
 FUNCTION_CALL = (atomic_function.AtomicFunction, "call_flat")
 DATASET_MAP = (dataset_ops.DatasetV2, "map")
+DATASET_MAP_V1 = (dataset_ops.DatasetV1, "map")
 OP_CREATED = (ops.Graph, "_create_op_helper")
 GRAPH_GRADIENTS = (gradients_util, "_GradientsHelper")
 GRAPH_OP_GRADIENT = (gradients_util, "_MaybeCompile")
@@ -168,7 +169,17 @@ def session_reader(tensors: Sequence[Tensor]) -> Callable[[Any], list[Any]]:
 
 def map_parts(mapped: Any) -> tuple[Any, Any]:
     """The input dataset and the concrete function of what `Dataset.map` returned."""
+    mapped = getattr(mapped, "_dataset", mapped)  # TensorFlow 1 wraps it
     return mapped._input_dataset, mapped._map_func.function
+
+
+def variant(dataset: Any) -> Tensor:
+    return dataset._variant_tensor
+
+
+def call_flat(function: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Call a concrete function on its arguments and then its captures."""
+    return list(function._inference_function.call_flat(*inputs))
 
 
 def calls_python(dataset: Any) -> bool:

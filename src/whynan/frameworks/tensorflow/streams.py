@@ -10,6 +10,7 @@ import tensorflow as tf
 from whynan.frameworks.tensorflow import graphs, machine
 from whynan.frameworks.tensorflow.nodes import Missing, Slot
 from whynan.frameworks.tensorflow.private import Graph, Operation
+from whynan.vocabulary import BATCH
 
 OPS = {"ScanDataset": "f", "TakeWhileDataset": "predicate", "ReduceDataset": "f"}  # with the attribute for the body
 
@@ -28,7 +29,7 @@ def apply(op: Operation, inputs: list[Any], call: Call) -> list[Any] | Missing:
         placeholders = body.inputs[count : len(body.inputs) - len(captured)]
         specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in placeholders)
         dataset = tf.data.experimental.from_variant(elements.tensor, specs)
-        elements = ([machine.outside(tensor, "the batch") for tensor in element] for element in dataset)
+        elements = ([machine.outside(tensor, BATCH) for tensor in element] for element in dataset)
 
     def steps() -> Iterator[list[Any]]:
         for element in elements:
