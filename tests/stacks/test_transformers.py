@@ -134,6 +134,7 @@ def test_a_stop_is_logged_and_leaves_no_hook(call, tmp_path, tensorboard):
 
 
 @pytest.mark.parametrize("policy", ["skip", "stop"])
+@pytest.mark.filterwarnings("error:Seems like `optimizer.step")
 def test_the_callback_can_be_added_later(policy, tmp_path):
     ending = f"trainer = make()\ntrainer.add_callback(whynan.transformers.Callback({policy!r}))\ntrainer.train()"
     ran = run_script(tmp_path, program(LONG_ROW_FAILS, ending))

@@ -59,9 +59,9 @@ class Callback(Following, TrainerCallback):
         calls = [(trainer, "training_step"), (trainer, "evaluate"), (trainer.optimizer, "step")]
         with contextlib.ExitStack() as patches:
             for owner, name in calls:
-                patches.enter_context(
-                    patch.object(owner, name, functools.partial(ending_on_error, getattr(owner, name)))
-                )
+                method = getattr(owner, name)  # a scheduler warns unless `step` keeps its attributes
+                wrapper = functools.update_wrapper(functools.partial(ending_on_error, method), method)
+                patches.enter_context(patch.object(owner, name, wrapper))
             yield
 
     def _watched(self, trainer: Any, method: Callable[..., Any]) -> Callable[..., Any]:
