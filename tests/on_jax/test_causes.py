@@ -277,6 +277,15 @@ def test_a_schedule_that_divides_by_the_step_count_is_no_fault_of_epsilon():
     assert (raised.value.finding.cause, raised.value.finding.phase) == ("divide-by-zero", "update")
 
 
+def test_a_failed_cholesky_gives_the_eigenvalues():
+    def loss_fn(p, x):
+        return jnp.linalg.cholesky(jnp.array([[1.0, 3.0], [3.0, 1.0]]) + 0 * p["w"].sum()).sum()
+
+    with pytest.raises(whynan.NonFiniteError) as raised, whynan.watch():
+        STYLES["jit"](loss_fn, batches())
+    assert raised.value.finding.why == "it must be positive definite, and its eigenvalues run from -2 to 4."
+
+
 def test_a_sound_loss_on_other_data_does_not_excuse_an_evaluation():
     def sound_loss(p, x):
         return jnp.mean((x @ p["w"]) ** 2)

@@ -245,8 +245,20 @@ def out_of_domain(birth: Birth) -> Verdict | None:
         why = f"the running variance `{source.name}` holds {show(float(variance.min()))}, which has no square root."
         return Verdict("out-of-domain", "a negative variance", why)
     if name in ("logdet", "cholesky") and math.isnan(birth.result):
-        return Verdict("out-of-domain", f"{name} of a matrix outside its domain", "it is not positive definite.")
+        return Verdict("out-of-domain", f"{name} of a matrix outside its domain", _spectrum(birth))
     return None
+
+
+def _spectrum(birth: Birth) -> str:
+    matrices = birth.array(0)
+    is_real = matrices is not None and matrices.dtype.kind == "f" and matrices.size < 2**22
+    if matrices is None or not is_real or not np.isfinite(matrices).all() or birth.op.name != "cholesky":
+        return "it is not positive definite."
+    eigenvalues = np.linalg.eigvalsh(matrices.astype(np.float64)).reshape(-1, matrices.shape[-1])
+    low, *_, high = np.repeat(eigenvalues[eigenvalues[:, 0].argmin()], 2)
+    why = f"it must be positive definite, and its eigenvalues run from {show(low)} to {show(high)}."
+    is_rounding = abs(low) < matrices.shape[-1] * limits(matrices.dtype.name).eps * high
+    return why + f" In {matrices.dtype.name} that is singular but for rounding." * bool(is_rounding)
 
 
 def optimizer_epsilon(birth: Birth) -> Verdict | None:

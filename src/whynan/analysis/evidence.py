@@ -10,7 +10,7 @@ import numpy as np
 
 from whynan.analysis.birth import Birth
 from whynan.analysis.graph import ancestors
-from whynan.analysis.numbers import Taint, is_float
+from whynan.analysis.numbers import Taint, every_one, is_float
 from whynan.analysis.runs import Survey
 from whynan.finding import Elements, Hop, Operand, Picture
 from whynan.trace import Symptom, Trace, Value
@@ -105,7 +105,7 @@ def hops(path: list[Value], seen: Survey) -> list[Hop]:
     found: list[Hop] = []
     for value in path:
         op, taint = value.producer, seen.taints.get(value)
-        if op is None or taint is None:
+        if op is None or taint is None or op.name in ("move", "index"):  # these pass a value on, and make none
             continue
         previous = found[-1] if found else None
         changed = previous is None or (previous.result == "NaN") != (taint is Taint.NAN)
@@ -129,7 +129,7 @@ def reached(trace: Trace, seen: Survey) -> str:
         elif len(bad) == 1 and bad[0].name:
             parts.append(f"the {noun} `{bad[0].name}`" if kind == "weight" else f"the gradient of `{bad[0].name}`")
         elif bad:
-            share = f"{len(bad)} of {len(every)}" if len(bad) < len(every) else f"all {len(every)}"
+            share = f"{len(bad)} of {len(every)}" if len(bad) < len(every) else every_one(len(every))
             parts.append(f"{share} {noun}s" if len(every) > 1 else f"the {noun}")
     parts += [s.name or "the program's error" for s in trace.symptoms if s.kind == "exception" and seen.shows(s)][:1]
     return ", ".join(parts)

@@ -89,3 +89,7 @@ def show(number: float) -> str:
 
 def show_index(index: Index) -> str:
     return f"[{', '.join(map(str, index))}]" if index else ""
+
+
+def every_one(count: int) -> str:
+    return "both" if count == 2 else f"all {count}"

@@ -148,7 +148,8 @@ def _sum_of_two(point: Birth, where: str) -> _Step:
     if len(tensors) == 1:
         return _follow(point, tensors[0])
     sign = "+" if point.op.name == "add" else "-"
-    return _Step(f"It is {show(left)} {sign} {show(right)}{where}.")
+    second = f"({show(right)})" if right < 0 else show(right)
+    return _Step(f"It is {show(left)} {sign} {second}{where}.")
 
 
 def _is_computed(operand: Value | float) -> bool:

@@ -183,7 +183,7 @@ def _divergence(case: _Case) -> Iterator[str]:
     if rate:
         yield f"Lower the learning rate from {literal(_rounded(rate, 3))} to {literal(_rounded(rate / 10, 3))} or less"
     else:
-        yield "Lower the learning rate to a tenth or less"
+        yield "Lower the learning rate, or the size of a step, to a tenth or less"
     if usual := usual_gradient_norm(case.finding):
         clip = case.code("clip_gradients", norm=_rounded(2 * usual, 1))
         yield f"Clip the gradients, whose norm was about {_rounded(usual, 2):g} before the growth: {clip}"

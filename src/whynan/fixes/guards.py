@@ -200,7 +200,12 @@ def _alone_then_together(site: Site, first: list[Site]) -> Iterator[list[Site]]:
         yield [*first, *failing.values()]
 
 
-def _matrix(site: Site) -> Candidates:
+def _singular_matrix(site: Site) -> Candidates:
+    for eps in (1e-4, 1e-3):
+        yield from offer(f"Add {literal(eps)} to the diagonal of the matrix", site.guard(0, "jitter", eps=eps))
+
+
+def _repeated_eigenvalues(site: Site) -> Candidates:
     for eps in (1e-6, 1e-4):
         guard = site.guard(0, "spread_diagonal", eps=eps)
         yield from offer(f"Add a diagonal of distinct values up to {literal(eps)} to the matrix", guard)
@@ -228,6 +233,7 @@ _BY_OPERATION: dict[str, Callable[[Site], Candidates]] = {
     **dict.fromkeys(("div", "mod", "reciprocal"), _division),
     **dict.fromkeys(("norm", "std", "hypot"), _length),
     **dict.fromkeys(("exp", "exp2", "expm1", "sinh", "cosh"), _exponential),
-    **dict.fromkeys(("eigh", "eigvalsh", "svd", "cholesky", "logdet", "slogdet", "inv", "inverse"), _matrix),
+    **dict.fromkeys(("eigh", "eigvalsh", "svd"), _repeated_eigenvalues),
+    **dict.fromkeys(("cholesky", "logdet", "slogdet", "inv", "inverse"), _singular_matrix),
     "atan2": _angle,
 }

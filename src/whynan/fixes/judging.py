@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whynan.analysis.numbers import ordinary, show
+from whynan.analysis.numbers import every_one, ordinary, show
 from whynan.finding import Finding, Fix
 from whynan.fixes import diffs
 from whynan.fixes.advice import usual_gradient_norm
@@ -108,7 +108,7 @@ def describe(outcome: Outcome) -> str:
     if bad := sum(not gradient.finite for gradient in gradients):
         facts.append(f"{bad} of {len(gradients)} gradients not finite")
     elif gradients:
-        facts.append(f"all {len(gradients)} gradients finite" if len(gradients) > 1 else "the gradient finite")
+        facts.append(f"{every_one(len(gradients))} gradients finite" if len(gradients) > 1 else "the gradient finite")
     if results:
         facts.append("results finite" if all(result.finite for result in results) else "results not finite")
     return ", ".join(facts)

@@ -21,6 +21,7 @@ _ARRAY_FORMS = {
     "safe_hypot": "XP.sqrt(_0**2 + _1**2 + {eps})",
     "safe_mean": "XP.sum(_0) / max(_0.size, 1)",
     "safe_mean_over": "XP.sum(_0{options}) / max(_0.shape[{axis}], 1)",
+    "jitter": "_0 + {eps} * XP.eye(_0.shape[-1])",
     "spread_diagonal": "_0 + XP.diag(XP.linspace(0.0, {eps}, _0.shape[-1]))",
     "float32": "_0.astype(XP.float32)",
 }
@@ -45,6 +46,7 @@ _FORMS: dict[str, dict[str, str]] = {
         "safe_hypot": "(_0**2 + _1**2 + {eps}).sqrt()",
         "safe_mean": "_0.sum() / max(_0.numel(), 1)",
         "safe_mean_over": "_0.sum({bare_options}) / max(_0.shape[{axis}], 1)",
+        "jitter": "_0 + {eps} * torch.eye(_0.shape[-1], device=_0.device)",
         "spread_diagonal": "_0 + torch.linspace(0, {eps}, _0.shape[-1], device=_0.device).diag()",
         "float32": "_0.float()",
         "log_softmax": "torch.log_softmax(_0, dim={axis})",
@@ -94,6 +96,7 @@ _FORMS: dict[str, dict[str, str]] = {
             "tensorflow.math.divide_no_nan(tensorflow.reduce_sum(_0{options}), "
             "tensorflow.cast(tensorflow.shape(_0)[{axis}], _0.dtype))"
         ),
+        "jitter": "_0 + {eps} * tensorflow.eye(_0.shape[-1], dtype=_0.dtype)",
         "spread_diagonal": "_0 + tensorflow.linalg.diag(tensorflow.linspace(0.0, {eps}, _0.shape[-1]))",
         "float32": "tensorflow.cast(_0, tensorflow.float32)",
         "log_softmax": "tensorflow.nn.log_softmax(_0, axis={axis})",
