@@ -398,6 +398,19 @@ PROGRAMS = {
         masks[3, 2] = -math.inf
         fit(lambda i: attention(X[i], X[i], X[i], attn_mask=masks[i])[0].mean(), attention)  # here
     """),
+    "a sample from NumPy that is all -inf": ("bad-input", "input", 3, """
+        X.numpy()[3, 2] = -np.inf
+        def loss_of(i):
+            batch = torch.stack([torch.tensor(row) for row in X[i].numpy()])
+            return model(batch).square().mean()  # here
+        fit(loss_of)
+    """),
+    "a sparse matrix normalised before training": ("divide-by-zero", "input", 0, """
+        links = torch.ones(8, 8).tril(-1)
+        scale = links.sum(1).pow(-0.5)  # here
+        normalised = (scale[:, None] * links).to_sparse()
+        fit(lambda i: torch.sparse.mm(normalised, model(X[i])).mean())
+    """),
     "a mask made before training": ("fully-masked", FORWARD, 3, """
         masks = torch.zeros(6, 8, 3)
         masks[:, :, 0] = masks[3, 2] = -math.inf

@@ -152,7 +152,10 @@ class Inquiry:
             if op:
                 is_literal = op.phase == "input" and outside.has_literal(op)
             else:
-                is_literal = source is not None and source.role == "constant" and taints[root] is not Taint.NAN
+                # Data that holds nothing but 0 and -inf has been taken for a mask so far.
+                passed_over = root is not guilty or self.blame.born is None
+                roles = ("constant", "data") if passed_over else ("constant",)
+                is_literal = source is not None and source.role in roles and taints[root] is not Taint.NAN
             if is_literal and (root is guilty or taints[root] is not Taint.NAN):
                 path = self._path_from(root)
                 use = outside.first_use(path[1:])

@@ -79,7 +79,7 @@ def loaded_into_weights(name: str | None, array: Array, born: Array) -> Verdict:
 def _positions(born: Array) -> str:
     if born.all():
         return ""
-    if born.ndim != 2:
+    if born.ndim != 2 or (born.any(axis=0).all() and born.any(axis=1).all()):
         return f", the first at {show_index(first(born))}"
     rows, columns = np.flatnonzero(born.any(axis=1)), np.flatnonzero(born.any(axis=0))
     in_rows = "every row" if len(rows) == len(born) else _listed("row", rows)

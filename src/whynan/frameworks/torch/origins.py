@@ -85,8 +85,8 @@ class Origins:
         overwritten, self._overwritten = self._overwritten, None
         if overwritten:
             args = map_nested(args, torch.Tensor, lambda t: overwritten[1] if t is overwritten[0] else t)
-        given = [t for t in tensors_in((args, kwargs)) if is_readable(t) and has_storage(t)]
-        for tensor in made:
+        given = [t for t in map(_values, tensors_in((args, kwargs))) if is_readable(t) and has_storage(t)]
+        for tensor in map(_values, made):
             if not is_readable(tensor) or not has_storage(tensor) or (torch.is_grad_enabled() and has_graph(tensor)):
                 continue
             key = private.storage_key(tensor)
@@ -182,6 +182,7 @@ class Origins:
             self._notes.pop(private.storage_key(tensor), None)
 
     def _note_on(self, tensor: torch.Tensor) -> _Note | None:
+        tensor = _values(tensor)
         entry = self._notes.get(private.storage_key(tensor)) if has_storage(tensor) else None
         return entry and entry[1]
 
@@ -198,6 +199,12 @@ class Origins:
             source.location = locations(note.site)[0]
         source.origin = note.origin
         return note.unwritten
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    """A sparse tensor is known by the storage of its values."""
+    is_sparse = tensor.layout in (torch.sparse_coo, torch.sparse_csr) and is_readable(tensor)
+    return private.sparse_values(tensor.detach()) if is_sparse else tensor
 
 
 def _is_size(text: str, frame: FrameType) -> bool:
