@@ -109,9 +109,12 @@ class GraphTrial(Trial):
         """Every value that `compute` needs, which may be more than the op's operands."""
         return op.operands
 
+    def is_weight(self, value: Value) -> bool:
+        return value.source is not None and value.source.role == "weight"
+
     @abstractmethod
     def source(self, value: Value) -> Any:
-        """The tensor of a value that no op makes."""
+        """The tensor of a weight, or of a value that no op makes."""
 
     @abstractmethod
     def compute(self, op: Op, given: dict[Value, Any], changes: Changes) -> list[Any]:
@@ -127,7 +130,8 @@ class GraphTrial(Trial):
     def run(self, changes: Changes, keep: Collection[Value] = ()) -> Outcome:
         outcome, keep = Outcome(), list(keep)
         read = dict.fromkeys(value for op in self._ops for value in self.reads(op))
-        weights = [v for v in read if v.source and v.source.role == "weight" and "float" in v.dtype]
+        made = {value for op in self._ops for value in op.outputs}
+        weights = [v for v in read if v not in made and self.is_weight(v) and "float" in v.dtype]
 
         def forward(tensors: list[Any]) -> tuple[list[Any], list[Any]]:
             held = self._execute(dict(zip(weights, tensors, strict=True)), changes, keep)
@@ -177,8 +181,9 @@ class GraphTrial(Trial):
         found: set[Op] = set()
         pending = list(values)
         while pending:
-            op = pending.pop().producer
-            if op is not None and op not in found:
+            value = pending.pop()
+            op = value.producer
+            if op is not None and op not in found and not self.is_weight(value):
                 found.add(op)
                 pending += self.reads(op)
         return found

@@ -140,3 +140,34 @@ def test_numpy_data_is_cleaned_once_for_the_gradient_too(mend):
         final = float(w.sum())
     """)
     assert "x = np.nan_to_num(x)\nfor step" in mended.after
+
+
+FIRST_STEP = """
+import tensorflow as tf
+layer, optimizer = tf.keras.layers.Dense(3, use_bias=False), tf.keras.optimizers.Adam()
+layer.build((None, 4))
+
+@tf.function
+def update(x):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.sqrt(tf.abs(layer(x))))
+    optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+    return loss
+
+for _ in range(2):
+    final = float(update(tf.eye(5, 4)))
+"""
+
+
+def test_weights_that_were_initialized_within_the_first_step_are_differentiated(mend):
+    pytest.importorskip("tensorflow")
+    mended = mend(FIRST_STEP)
+    assert mended.finding.step == 0
+    assert "tf.maximum(tf.abs(layer(x)), 1e-12)" in mended.after
+
+
+def test_a_failed_cholesky_gets_jitter(mend):
+    pytest.importorskip("jax")
+    body = "    gram = z.T @ z * (x[0, 0] != 0)\n    return jnp.linalg.cholesky(gram).sum()"
+    mended = mend(PROGRAMS["jax"].replace("DATA", DATA.format(spike=0, body=body)))
+    assert "1e-4 * jnp.eye(" in mended.after

@@ -259,3 +259,30 @@ def test_a_scaler_gets_its_gradients(mend, middle, wanted):
 def test_a_backward_pass_that_would_reach_nothing_is_not_offered(mend):
     mended = mend(SCALED.format(middle="scaler.scale(loss.detach().requires_grad_())"))
     assert [fix.patch for fix in mended.finding.fixes] == [None]
+
+
+def test_a_patch_whose_gradient_would_overflow_in_the_optimizer_is_not_verified(mend):
+    mended = mend("""
+        import torch
+        w = torch.nn.Parameter(torch.tensor([75.0, 100.0]))
+        optimizer = torch.optim.Adam([w])
+        w.exp().sum().backward()
+        optimizer.step()
+    """)
+    assert mended.finding.cause == "overflow"
+    assert mended.after is None
+
+
+def test_an_optimizer_without_an_epsilon_is_not_told_to_set_one(mend):
+    mended = mend("""
+        import torch
+        class Normalized(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                w.addcdiv_(w.grad, (w.grad**2).sqrt(), value=-0.1)
+        w = torch.nn.Parameter(torch.ones(2))
+        optimizer = Normalized([w], {})
+        w[0].backward()
+        optimizer.step()
+    """)
+    assert mended.finding.fixes[0].title == "Add an epsilon of 1e-8 to the divisor"

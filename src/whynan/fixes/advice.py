@@ -144,7 +144,11 @@ def _inf_arithmetic(case: _Case) -> Iterator[str]:
 
 def _optimizer_epsilon(case: _Case) -> Iterator[str]:
     keyword = form(case.finding.framework or "", "epsilon") or "eps"
-    yield f"Set the optimizer's `{keyword}` to {literal(sizes.optimizer_epsilon(case.dtype))}"
+    epsilon, op = literal(sizes.optimizer_epsilon(case.dtype)), case.diagnosis.op
+    if op and op.name == "div" and "eps" not in op.attrs and case.finding.library is None:
+        yield f"Add an epsilon of {epsilon} to the divisor"
+    else:
+        yield f"Set the optimizer's `{keyword}` to {epsilon}"
     if case.dtype == "float16":
         yield _Deeper("Better still, keep the weights in float32 and use mixed precision for the forward pass")
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _BARELY = 0.01  # of the norm
 _SPIKE = 1e3
+_SQUARE_OVERFLOWS = 1e19  # in float32, as in Adam or in clipping
 _RECENT_STEPS = 20
 
 
@@ -70,6 +71,8 @@ def judge(scene: Scene, trace: Trace, candidate: Candidate) -> Verdict:
         fix.evidence += f", sound values moved by {100 * moved:.2g}%" if moved > 1e-6 else ", sound values unchanged"
     elif moved is not None:
         caveats.insert(0, f"it changes what is computed: values that were sound moved by {100 * moved:.3g}%")
+    if scene.dtype != "float64" and any(gradient.norm > _SQUARE_OVERFLOWS for gradient in after.gradients):
+        fix.verified = False
     fix.caveat = "; ".join(filter(None, caveats)) or None
     return Verdict(fix, 0.0 if candidate.exact else spike, candidate.exact)
 

@@ -127,6 +127,8 @@ class Machine:
             dtype = attrs.get("dtype") or attrs["T"]
             results = emit(combine, {"T": dtype}, contents, 1) if combine else [_as_set(contents[1], inputs[0], site)]
             positions = [0]
+            if site.preparing and isinstance(results[0], Slot) and inputs[0].variable.role == "weight":
+                results[0].starts_a_weight = True
         elif op_type in ("VarIsInitializedOp", "IsVariableInitialized"):
             return [containers.constant(isinstance(contents[0], Slot))]
         elif op_type == "VariableShape" and isinstance(contents[0], Slot):

@@ -18,6 +18,7 @@ class Slot:
     tensor: Tensor
     source: Source | None = None
     node: Node | None = field(default=None, repr=False)
+    starts_a_weight: bool = False  # the first step's recording also holds the ops that initialized it
 
 
 @dataclass(eq=False)

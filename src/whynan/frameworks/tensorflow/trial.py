@@ -36,6 +36,9 @@ class TensorFlowTrial(GraphTrial):
     def reads(self, op: Op) -> list[Value]:
         return [self._values[slot] for slot in self._nodes[op].inputs if slot in self._values]
 
+    def is_weight(self, value: Value) -> bool:
+        return super().is_weight(value) or self._slots[value].starts_a_weight
+
     def source(self, value: Value) -> Any:
         return self._slots[value].tensor
 
