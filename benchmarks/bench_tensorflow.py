@@ -69,8 +69,11 @@ def function_step() -> Step:
 def fit() -> Step:
     model = keras_convnet()
 
+    options = tf.data.Options()
+    options.autotune.enabled = False  # an epoch's end waits for the tuning thread, for up to a second
+
     def epoch(batch):
-        batches = tf.data.Dataset.from_tensors((batch, labels)).repeat(FIT_BATCHES)
+        batches = tf.data.Dataset.from_tensors((batch, labels)).repeat(FIT_BATCHES).with_options(options)
         return model.fit(batches, verbose=0, shuffle=False)
 
     return epoch

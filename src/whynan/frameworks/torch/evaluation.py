@@ -76,8 +76,9 @@ class Evaluation:
         with monitor.working(recorder, "checking the model's output"):
             if private.is_transforming() or next(module.parameters(), None) is None:
                 return
-            outputs = list(itertools.islice(filter(is_readable, tensors_in(result)), _MAX_OUTPUTS))
-            suspects = [t for t, norm in zip(outputs, norms(outputs), strict=True) if not math.isfinite(norm)]
+            with private.functions_unhooked():
+                outputs = list(itertools.islice(filter(is_readable, tensors_in(result)), _MAX_OUTPUTS))
+                suspects = [t for t, norm in zip(outputs, norms(outputs), strict=True) if not math.isfinite(norm)]
             marks = [("output", recorder.tape.pack(tensor), None) for tensor in suspects if has_nan(tensor)]
             if marks and not monitor.trips.counted_as_aftermath():
                 self._reported = recorder.tape

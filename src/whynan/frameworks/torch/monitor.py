@@ -20,6 +20,7 @@ from whynan.frameworks.torch.ranks import own_rank
 from whynan.frameworks.torch.recorder import Recorder, updated_statistics, written_tensors
 from whynan.frameworks.torch.recovery import Recovery
 from whynan.frameworks.torch.sites import Site
+from whynan.frameworks.torch.tape import Tape
 from whynan.frameworks.torch.tensors import PLAIN, has_graph, is_readable, is_trainable, tensors_in
 from whynan.frameworks.torch.trips import Trips
 from whynan.frameworks.torch.updates import Updates
@@ -110,7 +111,7 @@ class Monitor:
                 tape.statistics += statistics
                 return
         elif recorder.module is not None and kind & kinds.WRITES and args:
-            if _is_activation(args[0]):
+            if _is_activation(tape, args[0]) and not (kwargs and "out" in kwargs):
                 return  # as in an in-place ReLU
             if not kwargs and tape.was_saved_ahead(args[:1]) and not args[0].is_floating_point():
                 return  # a count of batches
@@ -209,8 +210,10 @@ def _is_routine(kind: int, target: torch.Tensor) -> bool:
     return type(target) is torch.Tensor and (is_counter or bool(kind & kinds.NORMALIZES))
 
 
-def _is_activation(target: object) -> bool:
-    return isinstance(target, torch.Tensor) and torch.is_grad_enabled() and has_graph(target)
+def _is_activation(tape: Tape, target: object) -> bool:
+    if not isinstance(target, torch.Tensor):
+        return False
+    return has_graph(target) if torch.is_grad_enabled() else tape.outside_base(target) is None
 
 
 class _Working(Guard):
