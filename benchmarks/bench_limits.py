@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -31,7 +32,8 @@ SMALLEST = "lambda: (torch.nn.Linear(4, 1), lambda net: net(torch.randn(2, 4)).s
 
 
 def output_of(command) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    default_allocator = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    return subprocess.run(command, env=default_allocator, capture_output=True, text=True, check=True).stdout
 
 
 def memory(script: Path) -> Iterator[str]:

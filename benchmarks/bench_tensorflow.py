@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 import keras
@@ -104,7 +105,7 @@ def watched(build: Callable[[], Step]) -> Iterator[Callable[[], object]]:
     assert [finding.cause for finding in run.findings] == ["bad-input"], "it was not watching"
 
 
-def run() -> Iterator[harness.Timing]:
+def run(names: Collection[str] = ()) -> Iterator[harness.Timing]:
     workloads = [
         ("TensorFlow 1 convnet", session_convnet, 8, 1),
         ("tf.function convnet", function_step, 8, 1),
@@ -112,6 +113,8 @@ def run() -> Iterator[harness.Timing]:
         ("Keras fit, convnet", fit, 1, FIT_BATCHES),
     ]
     for name, build, turns, steps_a_call in workloads:
+        if names and name not in names:
+            continue
         variants = {
             "plain": partial(unwatched, build),
             "whynan": partial(watched, build),
@@ -122,5 +125,5 @@ def run() -> Iterator[harness.Timing]:
 
 if __name__ == "__main__":
     print(harness.HEADER)
-    for timing in run():
+    for timing in run(sys.argv[1:]):
         print(timing, flush=True)

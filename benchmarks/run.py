@@ -1,5 +1,6 @@
 """Run every benchmark, each in a process of its own. Name some, such as `torch jax`, to run only those."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ STEADY = {"OMP_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_
 
 if __name__ == "__main__":
     folder = Path(__file__).parent
+    compileall.compile_dir(folder.parent / "src", quiet=1)  # as pip does when it installs
     scripts = [folder / f"bench_{name}.py" for name in sys.argv[1:]] or sorted(folder.glob("bench_*.py"))
     failures = 0
     for script in scripts:
