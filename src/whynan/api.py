@@ -10,8 +10,9 @@ from pathlib import Path
 
 from whynan import watcher
 from whynan.errors import InputError
-from whynan.finding import Finding, NonFiniteError, Policy, Report
-from whynan.session import DEFAULT_MAX_FAILURES, POLICIES, Options, Session
+from whynan.finding import Finding, NonFiniteError, Report
+from whynan.options import DEFAULT_MAX_FAILURES, POLICIES, Options, Policy
+from whynan.session import Session
 
 
 class Run:

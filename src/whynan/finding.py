@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from whynan.options import Policy
+
 Phase = Literal["input", "forward", "backward", "update"]
-Policy = Literal["stop", "skip", "sanitize", "rollback", "continue"]
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from typing import Any
 from whynan.api import watched
 from whynan.errors import InputError
 from whynan.finding import Finding, Location, NonFiniteError
+from whynan.options import DEFAULT_MAX_FAILURES, POLICIES, Options
 from whynan.render.live import LivePrinter
-from whynan.session import DEFAULT_MAX_FAILURES, POLICIES, Options, Session
+from whynan.session import Session
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -32,7 +32,8 @@ class _Watch:
             return
         from whynan.api import watched
         from whynan.finding import NonFiniteError
-        from whynan.session import Options, Session
+        from whynan.options import Options
+        from whynan.session import Session
 
         session = Session(Options(), lambda report: None, exits=False)
         outcome = error = None

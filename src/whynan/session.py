@@ -9,12 +9,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from whynan.errors import InputError
-from whynan.finding import Finding, NonFiniteError, Policy, Report
+from whynan.finding import Finding, NonFiniteError, Report
 from whynan.history import History, StepStats
+from whynan.options import POLICIES, Options, Policy
 from whynan.source import display_path
 
 if TYPE_CHECKING:
@@ -22,21 +22,10 @@ if TYPE_CHECKING:
     from whynan.trace import Trace
 
 FOUND = 3
-POLICIES: tuple[Policy, ...] = ("stop", "skip", "sanitize", "rollback", "continue")
-DEFAULT_MAX_FAILURES = 25
 _MAX_FINDINGS = 20
 _MAX_SIGNATURES = 1024
 _MAX_WARNINGS = 20
 _PUBLISH_EVERY_S = 2.0
-
-
-@dataclass(frozen=True)
-class Options:
-    on_nan: Policy = "stop"
-    max_failures: int = DEFAULT_MAX_FAILURES
-    capsule: str | None = None
-    keep_nans: bool = False
-    pdb: bool = False
 
 
 class Stop(SystemExit):

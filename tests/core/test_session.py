@@ -3,7 +3,8 @@ import pytest
 import whynan
 from whynan.errors import InputError
 from whynan.finding import Finding
-from whynan.session import Options, Session
+from whynan.options import Options
+from whynan.session import Session
 
 
 def session(**options):

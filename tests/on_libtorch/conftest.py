@@ -13,7 +13,8 @@ from whynan.finding import Report
 from whynan.frameworks.libtorch.analyst import Analyst
 from whynan.launch import native
 from whynan.launch.merge import merge
-from whynan.session import Options, Session
+from whynan.options import Options
+from whynan.session import Session
 from whynan.storage import read_report
 
 SCENARIOS = Path(__file__).with_name("programs") / "scenarios.cpp"

@@ -11,7 +11,8 @@ from support.programs import whynan_run, write_script
 from whynan import source
 from whynan.api import watched
 from whynan.finding import Finding
-from whynan.session import Options, Session
+from whynan.options import Options
+from whynan.session import Session
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -10,8 +10,7 @@ from pathlib import Path
 import click
 
 from whynan.errors import InputError
-from whynan.finding import Policy
-from whynan.session import DEFAULT_MAX_FAILURES, POLICIES, Options
+from whynan.options import DEFAULT_MAX_FAILURES, POLICIES, Options, Policy
 
 
 class _RunCommand(click.Command):
@@ -62,14 +61,15 @@ def command(
     Exits with 3 when a finding ended the run, and otherwise with the program's own status.
     """
     from whynan.launch.process import exit_like
-    from whynan.launch.supervisor import Supervisor
-    from whynan.storage import check_writable
+    from whynan.launch.supervisor import supervise
 
     target = ctx.meta["whynan.target"]
     if target in ([], ["--"], ["-m"]):
         ctx.fail("name the program to watch, as in: whynan run train.py")
     program = _program(target)
     for path in filter(None, (json_path, html_path)):
+        from whynan.storage import check_writable
+
         check_writable(path)
         if path.exists() and any(os.path.exists(word) and path.samefile(word) for word in target):
             raise InputError(f"the report would overwrite {path}, which the program is given")
@@ -78,7 +78,7 @@ def command(
 
         check_destination(capsule)
     options = Options(on_nan, max_failures, str(capsule.absolute()) if capsule else None, keep_nans, pdb)
-    exit_like(Supervisor(program, options, json_path, html_path).run())
+    exit_like(supervise(program, options, json_path, html_path))
 
 
 def _program(target: list[str]) -> list[str]:

@@ -13,7 +13,8 @@ from types import TracebackType
 
 from whynan.finding import Report
 from whynan.imports import when_imported
-from whynan.session import Options, Session
+from whynan.options import Options
+from whynan.session import Session
 from whynan.stacks import hide_own_frames
 from whynan.storage import write_json
 from whynan.watcher import Watcher

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from whynan.errors import InputError
 from whynan.frameworks.libtorch import POLICIES
-from whynan.session import Options
+from whynan.options import Options
 
 _GUARD = b"whynan::Guard is linked in"
 _STATIC_LIBTORCH = b"aten::_local_scalar_dense"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -30,14 +31,14 @@ def run(command: Sequence[str], environment: Mapping[str, str], meanwhile: Calla
     with _relaying_signals(child.pid):
         waiter.start()
         while waiter.is_alive():
+            meanwhile()
             waiter.join(_POLL_S)
-            if waiter.is_alive():
-                meanwhile()
     return child.returncode
 
 
 def exit_like(status: int) -> NoReturn:
     """End as the command did, by the same signal if there was one."""
+    gc.freeze()  # so that the interpreter's shutdown has nothing to search
     if status < 0:
         import resource
 

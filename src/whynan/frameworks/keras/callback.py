@@ -12,8 +12,8 @@ from typing import Any
 import keras
 
 from whynan import api
-from whynan.finding import Finding, Policy
-from whynan.session import DEFAULT_MAX_FAILURES
+from whynan.finding import Finding
+from whynan.options import DEFAULT_MAX_FAILURES, Policy
 
 _made_while_watched: weakref.WeakSet[Any] = weakref.WeakSet()
 

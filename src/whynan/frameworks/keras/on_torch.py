@@ -13,13 +13,13 @@ import keras
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from whynan.finding import Policy
 from whynan.frameworks import Adapter
 from whynan.frameworks.keras import private, scopes
 from whynan.frameworks.torch import private as torch_private
 from whynan.frameworks.torch.monitor import Monitor
 from whynan.frameworks.torch.scaler import Scaling
 from whynan.frameworks.torch.sites import site_of
+from whynan.options import Policy
 
 _POLICIES: tuple[Policy, ...] = ("stop", "skip", "continue")
 

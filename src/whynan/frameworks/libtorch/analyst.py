@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whynan.diagnosis import Diagnosis
-from whynan.finding import Finding, Policy, Report
+from whynan.finding import Finding, Report
 from whynan.frameworks.libtorch import POLICIES
 from whynan.frameworks.libtorch.lines import Lines, Place
 from whynan.history import History, StepStats
-from whynan.session import Options, Session
+from whynan.options import Options, Policy
+from whynan.session import Session
 from whynan.storage import write_json
 from whynan.trace import ReplayError, Trace
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from types import FrameType
 
 from whynan import source
-from whynan.finding import Finding, Policy
+from whynan.finding import Finding
 from whynan.frameworks import Adapter
 from whynan.frameworks.numpy import output, private, syntax
 from whynan.frameworks.numpy.clock import Clock
@@ -21,6 +21,7 @@ from whynan.frameworks.numpy.ledger import Ledger
 from whynan.frameworks.numpy.statement import Followed
 from whynan.frameworks.numpy.symptoms import Fault, Symptoms, is_about_numbers
 from whynan.frameworks.numpy.syntax import Statement
+from whynan.options import Policy
 from whynan.session import Session
 
 POLICIES: tuple[Policy, ...] = ("stop", "continue")

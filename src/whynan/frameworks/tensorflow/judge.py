@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from whynan import source
-from whynan.finding import Finding, Policy
+from whynan.finding import Finding
 from whynan.frameworks.keras import scopes
 from whynan.frameworks.tensorflow import graphs, kernels, private
 from whynan.frameworks.tensorflow.pipelines import Pipelines
 from whynan.frameworks.tensorflow.recording import EagerCall, FunctionCall, Input, Recording, SessionRun
 from whynan.frameworks.tensorflow.variables import Variable
 from whynan.history import StepStats
+from whynan.options import Policy
 from whynan.session import Session
 from whynan.trace import SymptomKind
 

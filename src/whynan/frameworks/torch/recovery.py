@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch.optim import Optimizer
 
-from whynan.finding import Finding, Policy
+from whynan.finding import Finding
 from whynan.frameworks.torch.schedulers import Schedulers
 from whynan.frameworks.torch.snapshot import BufferSnapshot, Snapshot
 from whynan.frameworks.torch.tape import Tape
 from whynan.frameworks.torch.tensors import is_trainable
+from whynan.options import Policy
 from whynan.session import Session
 
 if TYPE_CHECKING:

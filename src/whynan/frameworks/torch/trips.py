@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from whynan.finding import Finding, Policy
+from whynan.finding import Finding
 from whynan.frameworks.torch.losses import NOT_FINITE
 from whynan.frameworks.torch.ranks import Testimony
 from whynan.frameworks.torch.tensors import is_finite, is_trainable
+from whynan.options import Policy
 from whynan.source import here
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from whynan import api, watcher
-from whynan.finding import Finding, Policy, Report
+from whynan.finding import Finding, Report
+from whynan.options import Policy
 from whynan.session import Session
 
 Log = Callable[[dict[str, float], str | None], None]  # running totals, and new findings as Markdown

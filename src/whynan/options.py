@@ -1,0 +1,19 @@
+"""What the user asks of a watched run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Policy = Literal["stop", "skip", "sanitize", "rollback", "continue"]
+POLICIES: tuple[Policy, ...] = get_args(Policy)
+DEFAULT_MAX_FAILURES = 25
+
+
+@dataclass(frozen=True)
+class Options:
+    on_nan: Policy = "stop"
+    max_failures: int = DEFAULT_MAX_FAILURES
+    capsule: str | None = None
+    keep_nans: bool = False
+    pdb: bool = False
