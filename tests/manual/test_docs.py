@@ -60,6 +60,7 @@ TRAIN = """
 
 @pytest.mark.slow
 def test_the_readmes_commands_work_in_their_order(tmp_path):
+    pytest.importorskip("torch")
     write_script(tmp_path, TRAIN)
     write_script(tmp_path, "step 1 loss 0.5\nstep 2 loss 0.4\nstep 3 loss nan\n", "train.log")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--master-port=29617"]
@@ -98,5 +99,8 @@ def train_step(w, batch):
 )
 def test_the_python_snippet_runs(page, preamble, printed, tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/format1/capsule", tmp_path / "failing-step")
-    outcome = run_script(tmp_path, preamble + blocks(ROOT / "docs" / page, "python")[0])
+    code = preamble + blocks(ROOT / "docs" / page, "python")[0]
+    for framework in re.findall(r"^import (torch|jax)\b", code, re.M):
+        pytest.importorskip(framework)
+    outcome = run_script(tmp_path, code)
     assert (outcome.error, outcome.stdout) == (None, printed)

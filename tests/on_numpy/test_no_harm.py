@@ -254,7 +254,8 @@ def test_a_program_that_exits_on_its_own_check_is_diagnosed(tmp_path):
 @pytest.mark.slow
 def test_pdb_steps_through_a_watched_program(tmp_path):
     code = FAULTY.replace("    for step", "    breakpoint()\n    for step")
-    outcome = whynan_run([write_script(tmp_path, code)], tmp_path, stdin="next\nnext\np scale\ncontinue\n")
+    steps = "next\n" * (3 if sys.version_info >= (3, 13) else 2)  # 3.13 stops on the breakpoint's own line
+    outcome = whynan_run([write_script(tmp_path, code)], tmp_path, stdin=steps + "p scale\ncontinue\n")
     assert "array([1.5, 1. ])" in outcome.stdout
     assert (outcome.status, outcome.finding["cause"], outcome.finding["step"]) == (3, "divide-by-zero", 200)
 
