@@ -188,3 +188,21 @@ def test_a_loss_scaler_that_drops_every_update():
     with blame("singular-gradient") as found:
         STYLES["jit"](loss, np.tile(batches(), (7, 1, 1)), optax.apply_if_finite(optax.sgd(0.1), 1000))
     assert "drops every update" in found[0].notes[0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_fault_that_hangs_on_the_rounding_of_fused_code_is_found(seed):
+    def distance(w, a, b):
+        u, v = a @ w, b @ w
+        return jnp.sqrt((u * u).sum(-1) - 2 * (u * v).sum(-1) + (v * v).sum(-1)).mean()  # ORIGIN
+
+    step = jax.jit(lambda w, a, b: w - 1e-6 * jax.grad(distance)(w, a, b))
+    rng = np.random.default_rng(seed)
+    w = rng.normal(size=(7, 7)).astype(np.float32)
+    with pytest.raises(whynan.NonFiniteError) as raised, whynan.watch():
+        for number in range(300):
+            a = rng.normal(size=(8, 7)).astype(np.float32)
+            w = step(w, a, a + 0.02 * 0.97**number * rng.normal(size=a.shape).astype(np.float32))
+    finding = raised.value.finding
+    assert finding.cause in ("out-of-domain", "singular-gradient")
+    assert finding.location.source.endswith("# ORIGIN")

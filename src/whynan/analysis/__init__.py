@@ -54,7 +54,7 @@ def _no_fault_in_replay(error: str | None) -> str:
         return f"the step could not be run again in full, so whynan cannot tell where the value was born: {error}"
     return (
         "the step was run again from the same inputs, and came out finite. That points at the hardware, a race, "
-        "memory that was never written, or work that whynan could not record."
+        "memory that was never written, the rounding of compiled code, or work that whynan could not record."
     )
 
 

@@ -17,6 +17,7 @@ from whynan.frameworks.jax.origins import Origin, Origins
 from whynan.frameworks.jax.outcome import Outcome
 from whynan.frameworks.jax.passes import Passes, upstream
 from whynan.frameworks.jax.replay import JaxTrace
+from whynan.frameworks.jax.rounding import round_as_compiled
 from whynan.frameworks.jax.tape import Ref, Tape
 from whynan.frameworks.jax.unroll import FailedUpdate, Unrolling
 from whynan.session import Session
@@ -40,6 +41,9 @@ class Inquest:
                 inputs, results = graph.sources, [graph.result(ref) for ref in outcome.refs]
             except FailedUpdate as failed:
                 outcome, inputs, results, notes = failed.outcome, failed.inputs, failed.results, [failed.note]
+        if outcome.symptoms() and graph.spoiled.isdisjoint(_pick(results, outcome.bad)):
+            with self._session.guard("repeating the rounding of compiled code"):
+                round_as_compiled(graph)
         plan = outcome.plan
         _give_roles(inputs, plan.roles)
         passes = Passes(graph, filter(None, results))

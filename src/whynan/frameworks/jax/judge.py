@@ -179,6 +179,7 @@ def _old_weights(outcome: Outcome) -> frozenset[int]:
 def _seen(outcome: Outcome, step: int) -> Finding:
     place = place_of(outcome.tape)
     kinds = {"loss": "the loss", "weight": "the weights", "gradient": "the gradients"}
-    what = " and ".join(name for kind, name in kinds.items() if outcome.failed(kind)) or "a result"
+    *others, last = [name for kind, name in kinds.items() if outcome.failed(kind)] or ["a result"]
+    what = f"{', '.join(others)} and {last}" if others else last
     title = f"{what} became non-finite"
     return Finding("unknown", title, step=step, location=place.location, symptom=what, framework=place.framework)

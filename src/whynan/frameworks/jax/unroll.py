@@ -66,10 +66,14 @@ class Unrolling(Outline):
 
     def _fill(self, slot: Slot, array: Any) -> Any:
         slot.array = array
-        if isinstance(slot.value, Value) and not arrays.is_finite(array):
-            self.spoiled.add(slot.value)
-            self.with_nan.update([slot.value] * arrays.has_nan(array))
+        if isinstance(slot.value, Value):
+            self.note(slot.value, array)
         return array
+
+    def note(self, value: Value, array: Any) -> None:
+        if not arrays.is_finite(array):
+            self.spoiled.add(value)
+            self.with_nan.update([value] * arrays.has_nan(array))
 
     def cond(self, eqn: Any, inputs: Sequence[Entry], place: Place) -> Sequence[Entry]:
         return self.inline(eqn.params["branches"][int(self.solid(inputs[0]).array)], inputs[1:], place)
