@@ -169,6 +169,7 @@ def _link_lost(symptom: Node, escapes: list[Node]) -> list[str]:
             for node in (*escapes, *symptom.ancestors())
             if not node.finite and not any(root.origin == "lost" or root.is_placeholder for root in births(node))
         ]
+        candidates.sort(key=lambda node: node.serial > lost.serial)  # what came after it is more likely its effect
         ranked = (
             *(
                 node
