@@ -29,8 +29,14 @@ def test_growth_is_dated_from_the_last_calm_step():
         {"loss": [2, 1, 1e-6, 1e-6, 0.1, 0.1]},
         {"loss": [2, 2, 2, 2, 2, 1e30]},
         {"loss": [900, 500, 100, 50, 9, 8], "weight_norm": [0, 40, 300, 800, 900, 910]},
+        {"loss": [-0.03, -0.2, -0.9, -2, -3, -3], "weight_norm": [5.7, 5.8, 5.8, 5.9, 6, 6.1]},
     ],
-    ids=["a bump after converging", "one outlier in the failing batch", "large weights that fit well"],
+    ids=[
+        "a bump after converging",
+        "one outlier in the failing batch",
+        "large weights that fit well",
+        "a reward that rises",
+    ],
 )
 def test_this_is_no_divergence(series):
     assert find_growth(history_of(**series), 5) is None

@@ -32,9 +32,12 @@ def find_growth(history: History, step: int) -> Growth | None:
     loss = _series([stats for stats in entries if stats.step < step], "loss")
     gradient = _series([stats for stats in entries if stats.step < step], "gradient_norm")
     weights = _series(entries, "weight_norm")
-    if _ratio(loss) >= _LOSS_GROWTH:
+    # A loss that falls far below 0 may only be doing what it was asked to.
+    falling = any(stats.step == loss[-1][0] and (stats.loss or 0) < 0 for stats in entries) if loss else False
+    weights_grew = not weights or _ratio(weights) >= 1.5
+    if _ratio(loss) >= _LOSS_GROWTH and (weights_grew or not falling):
         name, series = "loss", loss
-    elif _ratio(gradient) >= _GRADIENT_GROWTH and (not weights or _ratio(weights) >= 1.5):
+    elif _ratio(gradient) >= _GRADIENT_GROWTH and weights_grew:
         name, series = "gradient norm", gradient
     elif _ran_away(weights) or (_surged(weights) and (len(loss) < 2 or _ratio(loss) >= 2)):
         name, series = "weight norm", weights
