@@ -55,7 +55,8 @@ def test_it_finds_the_attention_fault_and_its_boundary(tmp_path):
     assert printed_by(reproducer, tmp_path) == 0
 
 
-def test_it_finds_the_max_pool_fault_and_the_fused_relu(tmp_path):
+def test_it_finds_the_max_pool_fault_and_the_fused_relu(tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")  # the faulty ReLU is oneDNN's, which only some CPUs get by default
     outcome = probe(tmp_path, "--framework tf --device cpu --op max_pool2d --op dense_relu")
     first = {}
     for fault in outcome.report["faults"]:
