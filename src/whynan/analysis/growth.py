@@ -32,12 +32,11 @@ def find_growth(history: History, step: int) -> Growth | None:
     loss = _series([stats for stats in entries if stats.step < step], "loss")
     gradient = _series([stats for stats in entries if stats.step < step], "gradient_norm")
     weights = _series(entries, "weight_norm")
-    # A loss that falls far below 0 may only be doing what it was asked to.
-    falling = any(stats.step == loss[-1][0] and (stats.loss or 0) < 0 for stats in entries) if loss else False
-    weights_grew = not weights or _ratio(weights) >= 1.5
-    if _ratio(loss) >= _LOSS_GROWTH and (weights_grew or not falling):
-        name, series = "loss", loss
-    elif _ratio(gradient) >= _GRADIENT_GROWTH and weights_grew:
+    # A loss that falls below 0 is doing what it was asked to, unless it runs away.
+    is_negative = bool(loss) and any(stats.step == loss[-1][0] and (stats.loss or 0) < 0 for stats in entries)
+    if _ran_away(loss) if is_negative else _ratio(loss) >= _LOSS_GROWTH:
+        name, series = "size of the negative loss" if is_negative else "loss", loss
+    elif _ratio(gradient) >= _GRADIENT_GROWTH and (not weights or _ratio(weights) >= 1.5):
         name, series = "gradient norm", gradient
     elif _ran_away(weights) or (_surged(weights) and (len(loss) < 2 or _ratio(loss) >= 2)):
         name, series = "weight norm", weights
@@ -85,8 +84,8 @@ def _ratio(series: Series) -> float:
     return max(value for _, value in series[-3:]) / _baseline(series) if series else 0.0
 
 
-def _ran_away(weights: Series) -> bool:
-    return _ratio(weights) >= _RUNAWAY and weights[-1][1] >= _RUNAWAY
+def _ran_away(series: Series) -> bool:
+    return _ratio(series) >= _RUNAWAY and series[-1][1] >= _RUNAWAY
 
 
 def _surged(weights: Series) -> bool:
