@@ -257,6 +257,8 @@ class Follower:
         if self._statements < 0 or self._ledger.bytes > _MAX_BYTES:
             self._pause()
         elif statement is not None:
+            if statement.hides_others and self._ledger.suspects:  # which they may carry on unseen
+                self._ledger.gaps = True
             activation.current = Followed(self._context(activation, statement), frame, statement)
             activation.current.predict()
 

@@ -27,6 +27,7 @@ class Statement:
     function: str
     parent: Statement | None  # the enclosing `if`, loop, `with` or `try` of the same function
     previous: Statement | None  # in the same block
+    hides_others: bool = False  # more statements share its line, and Python reports only lines
 
     @functools.cached_property
     def loops(self) -> list[Statement]:
@@ -125,7 +126,8 @@ def _index(file: File, filename: str, block: list[ast.stmt], function: str, pare
         blocks = [b for inner in blocks for b in ([inner] if isinstance(inner[0], ast.stmt) else _bodies(inner))]
         last = min(inner[0].lineno for inner in blocks) - 1 if blocks else node.end_lineno or node.lineno
         for line in range(node.lineno, max(last, node.lineno) + 1):
-            file.by_line.setdefault(line, statement)
+            first = file.by_line.setdefault(line, statement)
+            first.hides_others |= first is not statement
         for inner in blocks:
             if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
                 if inner[0].lineno == node.lineno:  # `def f(x): return ...`
