@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from whynan.trace import Array
 
 Index = tuple[int, ...]
+_MAX_LISTED = 6
 
 
 class Taint(Enum):
@@ -93,3 +94,8 @@ def show_index(index: Index) -> str:
 
 def every_one(count: int) -> str:
     return "both" if count == 2 else f"all {count}"
+
+
+def listed(noun: str, numbers: list[int] | Array) -> str:
+    more = f" and {len(numbers) - _MAX_LISTED} more" if len(numbers) > _MAX_LISTED else ""
+    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MAX_LISTED]))}{more}"

@@ -9,14 +9,13 @@ import numpy as np
 
 from whynan.analysis.causes import Verdict
 from whynan.analysis.evidence import label
-from whynan.analysis.numbers import Taint, first, show_index
+from whynan.analysis.numbers import Taint, first, listed, show_index
 from whynan.trace import Op, Value
 from whynan.vocabulary import BATCH, MOVES
 
 if TYPE_CHECKING:
     from whynan.trace import Array
 
-_MAX_LISTED = 6
 _LAYERS = ("matmul", "conv")
 _ARITHMETIC_ON_DATA = ("mean", "var", "std", "sub", "div")
 
@@ -82,11 +81,6 @@ def _positions(born: Array) -> str:
     if born.ndim != 2 or (born.any(axis=0).all() and born.any(axis=1).all()):
         return f", the first at {show_index(first(born))}"
     rows, columns = np.flatnonzero(born.any(axis=1)), np.flatnonzero(born.any(axis=0))
-    in_rows = "every row" if len(rows) == len(born) else _listed("row", rows)
-    in_columns = "every column" if len(columns) == born.shape[1] else _listed("column", columns)
+    in_rows = "every row" if len(rows) == len(born) else listed("row", rows)
+    in_columns = "every column" if len(columns) == born.shape[1] else listed("column", columns)
     return f", in {in_columns} of {in_rows}"
-
-
-def _listed(noun: str, numbers: Array) -> str:
-    more = f" and {len(numbers) - _MAX_LISTED} more" if len(numbers) > _MAX_LISTED else ""
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MAX_LISTED]))}{more}"

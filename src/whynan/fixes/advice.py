@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from whynan.analysis.numbers import listed
 from whynan.diagnosis import Diagnosis
 from whynan.finding import Finding, Fix, Trend
 from whynan.fixes import sizes
 from whynan.fixes.spelling import example, form, literal
 from whynan.vocabulary import EXPONENTIALS, LOGARITHMS
 
-_MAX_LISTED = 6
 _UNUSUAL_INPUT = 100.0
 
 
@@ -156,16 +156,11 @@ def _optimizer_epsilon(case: _Case) -> Iterator[str]:
 def _bad_input(case: _Case) -> Iterator[str]:
     born, samples = case.diagnosis.born, case.finding.samples
     array = case.diagnosis.arrays.get(born) if born is not None and born.producer is None else None
-    where = f"{_listed('sample', samples)} of this batch" if samples else "the data"
+    where = f"{listed('sample', samples)} of this batch" if samples else "the data"
     if array is not None and array.ndim == 2 and array.shape[1] > 1:
         columns = np.flatnonzero(~np.isfinite(array).all(axis=0)).tolist()
-        where = f"{_listed('column', columns)} in {where}" if 0 < len(columns) < array.shape[1] else where
+        where = f"{listed('column', columns)} in {where}" if 0 < len(columns) < array.shape[1] else where
     yield _Deeper(f"Clean {where}: drop or impute the values when the data is loaded, and look for more")
-
-
-def _listed(noun: str, numbers: list[int]) -> str:
-    more = f" and {len(numbers) - _MAX_LISTED} more" if len(numbers) > _MAX_LISTED else ""
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MAX_LISTED]))}{more}"
 
 
 def _bad_weights(case: _Case) -> Iterator[str]:

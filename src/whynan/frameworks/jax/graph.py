@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,6 +51,9 @@ class Node(Op):
     place: Place = field(repr=False)
     arguments: list[Any] = field(repr=False)  # in the order in which `compute` takes them: values, or arrays
     compute: Compute = field(repr=False)
+
+    def arguments_from(self, live: Mapping[Value, Any]) -> list[Any]:
+        return [live[item] if isinstance(item, Value) else item for item in self.arguments]
 
 
 class Outline:

@@ -49,7 +49,7 @@ class JaxTrace(Trace):
             for value, array in self.sources.items():
                 show(value, array)
             for node in self.nodes:
-                arguments = [live[item] if isinstance(item, Value) else item for item in node.arguments]
+                arguments = node.arguments_from(live)
                 for value, array in zip(node.outputs, _compute(node, arguments, precise), strict=True):
                     show(value, array)
                 for value in node.operands:
@@ -58,8 +58,7 @@ class JaxTrace(Trace):
 
     def reference(self, op: Op, operands: list[Array]) -> list[Array] | None:
         assert isinstance(op, Node)
-        given = dict(zip(op.operands, operands, strict=True))
-        arguments = [given[item] if isinstance(item, Value) else item for item in op.arguments]
+        arguments = op.arguments_from(dict(zip(op.operands, operands, strict=True)))
         try:
             with private.aside():
                 return [arrays.to_numpy(output) for output in _compute(op, arguments, True)]

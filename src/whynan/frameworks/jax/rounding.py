@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from whynan.frameworks.jax import arrays, private
-from whynan.frameworks.jax.graph import Compute, Node
+from whynan.frameworks.jax.graph import Compute
 from whynan.frameworks.jax.unroll import Unrolling
 from whynan.trace import Value
 
@@ -37,7 +37,7 @@ def round_as_compiled(graph: Unrolling) -> None:
         last_reader = {value: node for node in graph.nodes for value in node.operands}
         live = dict(graph.arrays)
         for node in graph.nodes:
-            arguments = _arguments(node, live)
+            arguments = node.arguments_from(live)
             results = node.compute(arguments, False)
             offsets = [_offset(fused.get(value), result) for value, result in zip(node.outputs, results, strict=True)]
             if any(offset is not None for offset in offsets):
@@ -55,14 +55,10 @@ def _compiled(graph: Unrolling, wanted: list[Value]) -> list[Any]:
     def run(sources: list[Any]) -> list[Any]:
         live = dict(zip(graph.arrays, sources, strict=True))
         for node in graph.nodes:
-            live.update(zip(node.outputs, node.compute(_arguments(node, live), False), strict=True))
+            live.update(zip(node.outputs, node.compute(node.arguments_from(live), False), strict=True))
         return [live[value] for value in wanted]
 
     return list(jax.jit(run)(list(graph.arrays.values())))
-
-
-def _arguments(node: Node, live: dict[Value, Any]) -> list[Any]:
-    return [live[item] if isinstance(item, Value) else item for item in node.arguments]
 
 
 def _offset(fused: Any, alone: Any) -> Any:
