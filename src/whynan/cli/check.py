@@ -65,7 +65,7 @@ def _check_files(paths: list[Path], json_path: Path | None, html_path: Path | No
     from whynan.cli._saving import save
     from whynan.launch.checkpoints import check
     from whynan.reports.live import LivePrinter
-    from whynan.runtime.session import FOUND
+    from whynan.runtime.run import FOUND
 
     report = check(paths)
     LivePrinter(sys.stderr).close(report)

@@ -19,7 +19,7 @@ def command(folder: Path, json_path: Path | None) -> None:
     from whynan.launch.replaying import replay
     from whynan.reports.storage import check_writable, write_json
     from whynan.reports.terminal import print_report
-    from whynan.runtime.session import FOUND
+    from whynan.runtime.run import FOUND
 
     if json_path:
         check_writable(json_path)

@@ -18,7 +18,8 @@ from whynan.model.options import Options
 from whynan.reports.live import LivePrinter
 from whynan.reports.storage import write_json
 from whynan.runtime.imports import when_imported
-from whynan.runtime.session import Session, Stop, exit_now
+from whynan.runtime.run import Stop, exit_now
+from whynan.runtime.session import Session
 from whynan.runtime.watcher import Watcher
 from whynan.source.stacks import hide_own_frames
 
@@ -88,7 +89,7 @@ class _Child:
                 (self._own_printer.close if report.stopped else self._own_printer.update)(report)
         if report.stopped or (report.unwatched and self._session.options.strict):
             pools.tell_owner()
-        elif 0 < session.options.max_steps <= report.steps and not session.tally.ending:
+        elif 0 < session.options.max_steps <= report.steps and not session.is_ending:
             raise Stop(0)
 
     def _deliver(self, report: Report) -> bool:

@@ -14,7 +14,7 @@ from whynan.model.finding import Coverage, Report
 from whynan.model.framework import FRAMEWORKS
 from whynan.reports.live import LivePrinter
 from whynan.reports.storage import read_report, write_atomically, write_json
-from whynan.runtime.session import FOUND
+from whynan.runtime.run import FOUND
 
 _NOT_WATCHED = 2
 _NOTHING_WATCHED = (
@@ -50,6 +50,7 @@ class Collector:
             report.warnings.append(_describe_signal(-status))
         elif not report.watched and not report.warnings:
             report.warnings.append(_NOTHING_WATCHED)
+        report.failed = strict and bool(report.findings) and not report.stopped
         self._save(report)
         self._printer.close(report)
         if report.ends_in_failure:

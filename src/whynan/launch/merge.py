@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from whynan.model.finding import Alert, Coverage, Finding, Hazard, Report
+from whynan.model.finding import LEVELS, Alert, Coverage, Finding, Hazard, Report
 
 
 def merge(reports: Sequence[Report]) -> Report:
@@ -64,11 +64,12 @@ def _merge_findings(findings: list[Finding]) -> list[Finding]:
             echoes.append(finding)
         else:
             by_origin.setdefault((finding.cause, finding.op, finding.location), []).append(finding)
-    return [_combine(same, echoes) for same in by_origin.values()]
+    combined = [_combine(same, echoes) for same in by_origin.values()]
+    return sorted(combined, key=lambda finding: LEVELS.index(finding.level))
 
 
 def _combine(same: list[Finding], echoes: list[Finding]) -> Finding:
-    first = same[0]
+    first = min(same, key=lambda finding: LEVELS.index(finding.level))
     counts: dict[object, int] = {}
     for position, finding in enumerate(same):
         # Ranks that fail in the same step each count the same failures.

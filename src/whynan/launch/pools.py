@@ -11,7 +11,7 @@ import threading
 import traceback
 from typing import NoReturn
 
-from whynan.runtime.session import FOUND, Stop
+from whynan.runtime.run import FOUND, Stop
 
 # Programs have no use for this one. Where there are no real-time signals, the owner is simply terminated.
 _STOP = signal.SIGRTMAX - 1 if hasattr(signal, "SIGRTMAX") else signal.SIGTERM

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from whynan.model.options import Policy
 from whynan.model.state import WeightState
 
 Phase = Literal["input", "forward", "backward", "update"]
+Level = Literal["error", "warning", "note"]
+LEVELS: tuple[Level, ...] = get_args(Level)  # the gravest first
 MADE = "the value is made"  # the label of a related line, which fixes look for
 
 
@@ -152,6 +154,8 @@ class Finding:
     records: list[Record] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)  # what was different just before a divergence began
     counters: dict[str, int] = field(default_factory=dict)  # the program's own step and epoch when it was noticed
+    level: Level = "error"  # a stored finding that has none gets it from `action`
+    provisional: bool = False  # its diagnosis is to be completed once the program has ended
 
     @property
     def origin(self) -> Hashable:
@@ -229,7 +233,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
     exit_status: int | None = None  # the program's own
-    failed: bool = False  # the run went on past a finding that the program took no notice of
+    failed: bool = False  # a finding that did not end the run has failed it, as under `--strict`
     unwatched: list[str] = field(default_factory=list)  # the frameworks that whynan could not attach to
     alerts: list[Alert] = field(default_factory=list)
     loss: float | None = None  # the median of the last few steps, under `whynan fix --test`

@@ -22,3 +22,8 @@ class State:
     weights: WeightState
     spoiled: tuple[OtherState, ...] = ()  # what else holds the value now
     detail: str | None = None  # a clause that only the adapter can add, such as the step that a rollback went to
+
+    @property
+    def holds_the_value(self) -> bool:
+        """Whether any lasting state is non-finite already."""
+        return self.weights is WeightState.SPOILED or bool(self.spoiled)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Finding, Location
@@ -18,6 +18,9 @@ from whynan.model.trace import Trace, Value
 # Gives, for the length of a block, a trace of the same step in which these values hold these arrays.
 # Only a framework that `repeats_calls` is asked for a smaller batch, which the arrays then are the first sample of.
 Changing = Callable[[Trace, dict[Value, Any]], AbstractContextManager[Trace]]
+
+# "new state" is what an update writes, or has written: weights, optimizer state or an average of the weights.
+Part = Literal["loss", "gradients", "new state"]
 
 
 class SoundSteps(Protocol):
@@ -51,10 +54,11 @@ class Handling(Enum):
 
 
 class Action(Enum):
+    """What whynan did about a step. It is the core's answer to an adapter."""
+
     IGNORE = "ignore"  # no finding
-    REPORT = "report"  # give the finding, and let the run go on
-    FAIL_AT_END = "fail-at-end"  # the same, and the run ends with status 3
-    EXPLAIN = "explain"  # give the finding for a run that is over
+    REPORT = "report"  # a finding, and the run goes on unchanged
+    EXPLAIN = "explain"  # a finding for a run that is over
     # The user's five policies, for a value that is about to reach lasting state.
     STOP = "stop"
     SKIP = "skip"
@@ -65,25 +69,31 @@ class Action(Enum):
 
 @dataclass(eq=False, kw_only=True)
 class Step:
-    """An adapter describes, and the policy decides. The callables only run if the policy wants a finding."""
+    """What an adapter observed of a step that holds a non-finite value. It holds facts, and never a verdict.
+
+    The callables only run if the core wants a finding. The core may keep a step until the program has ended.
+    """
 
     framework: str  # how advice is spelled
     number: int | None  # the updates completed before it
     symptom: str  # what was seen, as a clause: "the loss is not finite"
-    reach: Reach
     trace: Callable[[], Trace]  # raises ReplayError if the step cannot be run again
-    handling: Handling = Handling.NONE
+    # Given where `trace` calls the program's Python or replays a PyTorch model, which a run that goes on forbids.
+    # It builds as much of the step as can be had without that.
+    passive_trace: Callable[[], Trace] | None = None
+    non_finite: Collection[Part] = ("loss",)  # what was seen to be
+    state: State = State(WeightState.INTACT)  # noqa: RUF009  (it is frozen)
+    started_spoiled: bool = False  # the weights were not finite when the step began
     location: Location | None = None  # where it was seen; by default, where the user's code is now
     stack: Sequence[tuple[CodeType, int]] | None = None  # each frame's code and `f_lasti` then, if it is read late
-    state: State = State(WeightState.INTACT)  # noqa: RUF009  (it is frozen)
     stats: StepStats | None = None  # joins the history while the step is diagnosed
-    loss_scale: float | None = None
+    loss_scale: float | None = None  # the scale, where a loss scaler has thrown the step away
     repeats: int = 1  # how many dropped steps it stands for, where an adapter notices them late
-    # Equal for steps that fail in the same way, so that only the first is diagnosed.
+    # Equal for steps that fail in the same way, so that only the first of those that are mended is diagnosed.
     signature: Callable[[], Hashable] | None = None
-    # Stands in for a diagnosis, as when the weights were spoiled by an earlier finding.
+    # Stands in for a diagnosis, where a cause's module has made the finding from facts and not from a trace.
     finding: Finding | None = None
-    # Adds what only the adapter knows. It returns None for a false alarm, which is remembered by signature.
+    # Adds what only the adapter knows. It returns None for a false alarm.
     refine: Callable[[Diagnosis], Diagnosis | None] | None = None
     # Turns this process's finding into the one that all ranks act on.
     agree: Callable[[Finding], Finding] | None = None
@@ -93,3 +103,9 @@ class Step:
     # After a stop, writes the weights and the optimizer's state to this path, and says in a clause how to load them.
     # It returns None in a process that leaves that to another rank.
     save: Callable[[str], str | None] | None = None
+    reach: Reach = Reach.UNKNOWN
+    handling: Handling = Handling.NONE
+
+    def as_seen(self) -> Finding:
+        """The finding that stands if a replay tells nothing."""
+        return Finding("unknown", self.symptom, step=self.number, location=self.location, framework=self.framework)

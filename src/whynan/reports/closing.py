@@ -24,10 +24,10 @@ def summary(report: Report) -> Iterator[str]:
     if dropped := sum(alert.count for alert in report.alerts if alert.skipped):
         yield f"skipped {_count(dropped, 'step')} for a spike"
     yield from _of_a_check(report)
-    origins = "; ".join(map(_origin, report.findings))
     if report.failed and not report.stopped:
-        yield f"the run was not stopped, but it has failed: a result held NaN or Inf, unnoticed. From: {origins}"
-    elif report.actions:
+        yield f"the run was not stopped, but it has failed on {_count(len(report.findings), 'finding')}"
+    if report.actions:
+        origins = "; ".join(_origin(finding) for finding in report.findings if finding.level != "note")
         done = [f"{_DONE.get(name, name)} {_count(count, 'step')}" for name, count in report.actions.items()]
         yield f"{' and '.join(done)}; {_count(report.steps, 'update')} made. From: {origins}"
         for finding in report.findings:
@@ -54,6 +54,20 @@ def _of_a_check(report: Report) -> Iterator[str]:
         yield f"not covered: {gap}"
     if coverage.steps and not report.ends_in_failure:
         yield "this is no proof that the run will stay finite: only some changes were tried, and only on these steps"
+
+
+def in_brief(finding: Finding) -> str:
+    """A finding in one sentence: what, where, how often, and the cause and the records if they are known."""
+    place = f" at {finding.location.file}:{finding.location.line}" if finding.location else ""
+    when = "once" if finding.count == 1 else f"{finding.count} times"
+    if finding.step is not None:
+        when += f", {'in' if finding.count == 1 else 'from'} step {finding.step}"
+    details = [when]
+    if finding.cause != "unknown":
+        details.insert(0, finding.cause)
+    if finding.records:
+        details.append(list_indices(finding.records))
+    return f"{finding.title}{place} ({'; '.join(details)})"
 
 
 def _origin(finding: Finding) -> str:

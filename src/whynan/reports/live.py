@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TextIO, cast
 
 from whynan.model.finding import Finding, Report
-from whynan.reports.closing import signed, summary
+from whynan.reports.closing import in_brief, signed, summary
 from whynan.reports.github import workflow_commands
 
 
@@ -30,13 +30,22 @@ class LivePrinter:
 
                 print_alert(alert, self._file)
         for finding in report.findings:
-            if finding.action != "stop":
+            if finding.level != "warning":
+                continue
+            if not finding.provisional:
                 self._show(finding)
+            elif self._is_new(("provisional", finding.origin)):
+                self.say(f"{in_brief(finding)}. The run goes on, and the finding follows when it has ended")
 
     def close(self, report: Report) -> None:
         self.update(report)
-        for finding in report.findings:
-            self._show(finding)
+        # A note may be the reason that a program has failed by itself.
+        wants_detail = report.failed or (bool(report.exit_status) and not report.stopped)
+        for finding in reversed(report.findings):
+            if finding.level == "note" and not wants_detail:
+                self.say(f"note: {in_brief(finding)}")
+            elif not self._show(finding) and finding.level == "error":
+                self.say(f"the run has ended on the finding above: {in_brief(finding)}. {_last_words(finding)}")
         for hazard in report.hazards:
             self._display(hazard)
         for line in summary(report):
@@ -53,14 +62,22 @@ class LivePrinter:
         self._shown.add(key)
         return is_new
 
-    def _show(self, finding: Finding) -> None:
-        if self._is_new((finding.cause, finding.op, finding.location, finding.action == "stop")):
+    def _show(self, finding: Finding) -> bool:
+        """Print the finding in full, unless that has been done. Returns whether it was printed now."""
+        if is_new := self._is_new(finding.origin):
             self._display(finding)
+        return is_new
 
     def _print(self, finding: Finding) -> None:
         from whynan.reports.terminal import print_finding
 
         print_finding(finding, self._file)
+
+
+def _last_words(finding: Finding) -> str:
+    """What a stop has added to a finding that was printed while the run went on."""
+    clauses = [*finding.notes[-1:], finding.state or ""]
+    return " ".join(f"{clause[:1].upper()}{clause[1:].rstrip('.')}." for clause in clauses if clause)
 
 
 class _LossyStream:

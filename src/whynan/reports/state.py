@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from whynan.model.state import State, WeightState
-from whynan.model.step import Action, Handling, Reach, Step
+from whynan.model.step import Action
 
 _STOPPED = {
     WeightState.INTACT: "stopped before the update; the weights {sound}",
@@ -19,9 +19,10 @@ _MENDED = {
 }
 
 
-def describe(step: Step, action: Action, state: State, cause: str) -> str | None:
+def after_action(action: Action, state: State, cause: str, is_dropped: bool) -> str | None:
+    """The state that whynan's action left. `is_dropped` says that the program threw the step away by itself."""
     sound = "have already blown up" if cause == "divergence" else "are intact"  # finite, but far from sound
-    words = _main_clause(step, action, state.weights)
+    words = _main_clause(action, state.weights, is_dropped)
     if action is Action.STOP and state.weights is WeightState.SPOILED and cause == "bad-weights":
         words = "stopped; the weights were not finite before this step, so do not save them"
     if words and state.spoiled:
@@ -29,16 +30,18 @@ def describe(step: Step, action: Action, state: State, cause: str) -> str | None
     return "; ".join(filter(None, [words and words.format(sound=sound), state.detail])) or None
 
 
-def _main_clause(step: Step, action: Action, weights: WeightState) -> str | None:
+def after_passing(*, made_update: bool) -> str:
+    """The state after a step that whynan let pass."""
+    if made_update:
+        return "the gradients were finite, so the update went ahead and the run went on"
+    return "no update was made from this value, and the run went on"
+
+
+def _main_clause(action: Action, weights: WeightState, is_dropped: bool) -> str | None:
     is_spoiled = weights is WeightState.SPOILED
     if action is Action.EXPLAIN:
         return "the weights are no longer finite" if is_spoiled else None
-    if action is Action.FAIL_AT_END and step.reach is Reach.LOSS:
-        return "the gradients were finite, so the update went ahead and the run went on"
-    if action in (Action.REPORT, Action.FAIL_AT_END):
-        where = "no update was made from this value" if step.reach is Reach.RESULT else "whynan changed nothing"
-        return f"{where}, and the run went on"
-    if step.handling is not Handling.NONE and action in (Action.STOP, Action.CONTINUE) and not is_spoiled:
+    if is_dropped:
         return "the program made no update from this step; the weights {sound}"
     if action is Action.CONTINUE:
         outcome = "the weights are no longer finite" if is_spoiled else "the update went ahead"

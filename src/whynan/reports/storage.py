@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from whynan.model.errors import InputError
-from whynan.model.finding import Report
+from whynan.model.finding import Finding, Report
 
 SCHEMA = 1
 MAX_REPORT_BYTES = 64 * 2**20
@@ -60,6 +60,8 @@ def _decode(kind: Any, data: Any, where: str) -> Any:
         return {key: _decode(arguments[1], item, where) for key, item in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
         hints = _hints(kind)
+        if kind is Finding and data.get("action", "stop") != "stop":
+            data = {"level": "warning"} | data
         for field in dataclasses.fields(kind):
             if field.default is field.default_factory is dataclasses.MISSING and field.name not in data:
                 raise InputError(f'{where} has no "{field.name}"')

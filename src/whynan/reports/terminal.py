@@ -60,8 +60,8 @@ def print_alert(alert: Alert, file: TextIO) -> None:
 
 
 def print_finding(finding: Finding, file: TextIO) -> None:
-    level = ("error", "bold red") if finding.action == "stop" else ("warning", "bold yellow")
-    _print(finding, ("hazard", "bold yellow") if isinstance(finding, Hazard) else level, file)
+    level = "hazard" if isinstance(finding, Hazard) else finding.level
+    _print(finding, (level, "bold red" if level == "error" else "bold yellow"), file)
 
 
 def _print(finding: Finding, level: tuple[str, str], file: TextIO) -> None:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Protocol
 
 from whynan.alerts.limits import OverflowWatch, Peak, ScaleWatch
 from whynan.alerts.spikes import Spike, SpikeDetector
-from whynan.model.finding import Alert, Location, Report
-from whynan.model.history import History, StepStats
-from whynan.model.options import Options
+from whynan.model.finding import Alert, Location
+from whynan.model.history import StepStats
 from whynan.model.trace import ReplayError, Trace
 from whynan.runtime import exemptions
-from whynan.runtime.guard import Guard
 from whynan.runtime.provenance import Provenance
+from whynan.runtime.run import WatchedRun
 from whynan.source import here
 
 _MAX_ALERTS = 10
@@ -24,22 +22,8 @@ _AFTERMATH_STEPS = 64  # a spike upsets the weights, so those that follow it bel
 _RATE_JUMP = 2.0
 
 
-class Watched(Protocol):
-    """What alerts need of the session."""
-
-    options: Options
-    report: Report
-    history: History
-    rank: int | None
-    provenance: Provenance
-
-    def guard(self, doing: str) -> Guard: ...
-
-    def flush(self) -> None: ...
-
-
 class Alerts:
-    def __init__(self, run: Watched) -> None:
+    def __init__(self, run: WatchedRun) -> None:
         self._run = run
         self._detectors: dict[Hashable, SpikeDetector] = {}
         self._latest_spike: tuple[int, Alert] | None = None
@@ -47,6 +31,11 @@ class Alerts:
         self._scales = ScaleWatch()
         self.overflow = OverflowWatch()
         self.reviewed = -1  # the number of the latest step that `spike_in` has seen
+
+    @property
+    def drops_spikes(self) -> bool:
+        """Whether the user wants a step with a spike left out."""
+        return self._run.options.on_spike == "skip"
 
     def spike_in(self, stats: StepStats, stream: Hashable = None) -> Spike | None:
         """Ask before the update, if the step can still be run again or dropped then. Otherwise the session asks.

@@ -49,9 +49,9 @@ def watch(
 
     What is not given comes from `[tool.whynan]` in pyproject.toml; failing that, `on_nan` is "stop".
 
-    A stop raises `NonFiniteError`, and so does the end of a block that left a non-finite result unnoticed. The
-    program's own exception passes through unchanged, and its finding is in `run.findings`. Inside `whynan run` or
-    another `watch`, this block takes over until it ends.
+    A stop raises `NonFiniteError`, and nothing else does. The program's own exception passes through unchanged, and
+    its finding is in `run.findings`, as are warnings and notes. Inside `whynan run` or another `watch`, this block
+    takes over until it ends.
     """
     options = settings.options(
         on_nan=on_nan,
@@ -107,10 +107,10 @@ def watched(session: Session) -> Iterator[None]:
 
 
 def _finish(block: watcher.Watcher, error: BaseException | None) -> None:
-    """Raise for a failure that the program would otherwise end without hearing of."""
-    session, report = block.session, block.session.report
+    """Make the last checks, and raise if one that was read late has stopped the run."""
+    report = block.session.report
     has_heard = report.stopped
     block.finish(error)
     claims_success = error is None or (isinstance(error, SystemExit) and not error.code)
-    if claims_success and report.ends_in_failure and not has_heard and session.options.on_nan == "stop":
-        raise NonFiniteError(session.failure or report.findings[-1]) from None
+    if claims_success and report.stopped and not has_heard:
+        raise NonFiniteError(report.findings[0]) from None

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from whynan.analysis import deadline
 from whynan.diagnosis import diagnose, remedies, without_replay
@@ -15,15 +17,35 @@ from whynan.model.history import History
 from whynan.model.options import DEFAULT_TIME_LIMIT_S
 from whynan.model.trace import ReplayError, Trace
 from whynan.reports.live import LivePrinter
-from whynan.runtime.python_state import random_state_preserved
+
+
+class _ThisThread:
+    """Takes the place of a warning filter's pattern, and matches whatever the thread that made it warns of."""
+
+    pattern = ""  # libraries that copy the filters for their workers read this
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, text: str) -> bool:
+        return threading.get_ident() == self._thread
 
 
 @contextlib.contextmanager
 def unnoticed() -> Iterator[None]:
-    """For whatever runs the step again."""
-    with warnings.catch_warnings(), random_state_preserved():
-        warnings.simplefilter("ignore")  # the user has seen the step's warnings once already
+    """Drop this thread's warnings while a step is run again, as the user has seen them once already.
+
+    `warnings.catch_warnings` would drop those of other threads too, and make each earlier one come a second time.
+    """
+    filters: Any = warnings.filters
+    entry = ("ignore", _ThisThread(), Warning, None, 0)
+    filters.insert(0, entry)
+    try:
         yield
+    finally:
+        for current in (filters, warnings.filters):  # another thread may have taken a copy since
+            if entry in current:
+                current.remove(entry)
 
 
 def examine(

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from whynan.model.framework import FRAMEWORKS, Framework
 from whynan.runtime.adapter import Adapter, all_or_nothing
 from whynan.runtime.imports import when_imported
-from whynan.runtime.session import Session, Stop
+from whynan.runtime.run import Stop
+from whynan.runtime.session import Session
 from whynan.source import ownership
 from whynan.source.stacks import redirect_warnings
 
@@ -35,13 +36,14 @@ class Watcher:
 
     def finish(self, error: BaseException | None) -> None:
         """Let the adapters make their last checks. The latest to load goes first, as it builds on the others."""
-        self.session.tally.ending = True
+        self.session.is_ending = True
         if not isinstance(error, KeyboardInterrupt | Stop):
             for adapter in reversed(self._adapters):
                 if not self.session.report.stopped:
                     with self.session.guard("checking the end of the run"):
                         adapter.finish(error)
-            self.session.review_dropped_steps()
+            with self.session.guard("checking the end of the run"):
+                self.session.events.end()
         self.session.flush()
 
     def remove(self) -> None:

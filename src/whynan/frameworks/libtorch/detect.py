@@ -57,7 +57,7 @@ class Diagnoser:
             session.step_done(StepStats(message["steps"] - 1), updates=message["steps"])
         if message["was_sound"]:
             session.result_was_sound()
-        session.tally.ending = message["is_ending"]
+        session.is_ending = message["is_ending"]
         try:
             if message["step"]:
                 return self._on_step(message["key"], message["step"])

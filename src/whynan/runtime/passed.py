@@ -1,0 +1,119 @@
+"""The findings that a run goes on past: warnings and notes.
+
+While the program runs, whynan only reads it. So a step that cannot be diagnosed in full without calling the program
+gets a provisional finding, and is kept until the program has ended.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from whynan.model.finding import Finding, Level
+from whynan.model.step import Step
+from whynan.reports.state import after_passing
+from whynan.runtime import exemptions
+from whynan.runtime.diagnosing import Diagnoser
+from whynan.runtime.findings import Findings
+from whynan.runtime.policy import Event
+from whynan.runtime.provenance import add_records
+from whynan.runtime.run import WatchedRun
+
+_MAX_PLACES = 32
+_FIRST_FEW = 8  # at one place. After those, only the 16th, the 32nd and so on are diagnosed
+
+
+@dataclass
+class _Place:
+    """A line at which non-finite values are seen."""
+
+    times: int = 0
+    finding: Finding | None = None  # of the latest step that was diagnosed; None for a false alarm
+    last_seen: int = 0  # the count of updates then
+    waiting: Step | None = None  # the latest step, while the finding is provisional
+
+
+class PassedSteps:
+    def __init__(self, run: WatchedRun, diagnoser: Diagnoser, findings: Findings) -> None:
+        self._run, self._diagnoser, self._findings = run, diagnoser, findings
+        self._places: dict[Hashable, _Place] = {}
+
+    def add(self, event: Event, step: Step, level: Level) -> None:
+        """Count the step, and diagnose it if it is among the first few at its place.
+
+        A program may meet a NaN in every step, so the cost must not grow with their number.
+        """
+        key = event, level, step.location
+        if key not in self._places and len(self._places) >= _MAX_PLACES and level == "note":
+            return
+        place = self._places.setdefault(key, _Place())
+        place.times, place.last_seen = place.times + 1, self._run.steps
+        if place.times <= _FIRST_FEW or place.times.bit_count() == 1:
+            place.finding = self._diagnose(event, step, level, is_new=place.finding is None)
+        elif place.finding:
+            place.finding.count += step.repeats
+            if place.finding.records:
+                place.finding.set_note("the records are those of", "only some of these steps.")
+        if place.finding and place.finding.provisional:
+            place.waiting = step
+        if place.times == 1:
+            self._run.flush()
+
+    def _diagnose(self, event: Event, step: Step, level: Level, is_new: bool) -> Finding | None:
+        run = self._run
+        finding = self._diagnoser.passively(step, with_fixes=is_new and self._is_shown_in_full(level))
+        if finding is None or exemptions.covers_finding(finding, run.options):
+            return None
+        wants_more = finding.cause == "unknown" or self._is_shown_in_full(level)
+        finding.provisional = step.passive_trace is not None and wants_more and run.exits
+        finding.weights = step.state.weights
+        finding.state = after_passing(made_update=event is Event.UPDATE)
+        return self._findings.add(finding, level, "continue", step.repeats)
+
+    def _is_shown_in_full(self, level: Level) -> bool:
+        return level != "note" or self._run.options.strict
+
+    def give_way_to(self, error: Finding, step: Step) -> None:
+        """Drop the findings that were only the first signs of the error that ends the run."""
+        for place in self._places.values():
+            finding = place.finding
+            is_recent = place.last_seen >= (step.number or 0) - 1
+            if finding and is_recent and finding.cause in ("unknown", error.cause) and finding.origin != error.origin:
+                self._findings.remove(finding)
+                place.finding = place.waiting = None
+
+    def abandon(self) -> None:
+        """Let the provisional findings stand. After a stop, the weights may be unfit to run a step with."""
+        for place in self._places.values():
+            place.waiting = None
+
+    def complete(self) -> None:
+        """Diagnose in full what had to wait. The program has ended, so its model may be called again."""
+        for place in self._places.values():
+            step, early, place.waiting = place.waiting, place.finding, None
+            if step and early and early.provisional:
+                early.provisional = False
+                self._complete(early, step)
+
+    def _complete(self, early: Finding, step: Step) -> None:
+        run = self._run
+        late = self._diagnoser.in_full(step)
+        if late is None or late.cause == "unknown":
+            return
+        updates_since = run.steps - (step.number or 0)
+        if updates_since and early.cause != "unknown":  # the early diagnosis has the step's own numbers
+            early.fixes = late.fixes if late.origin == early.origin else early.fixes
+            return
+        self._findings.remove(early)
+        with run.guard("following the value back"):
+            run.provenance.before_report(late)
+        if exemptions.covers_finding(late, run.options):
+            return
+        if updates_since:
+            late.notes.append(f"it was diagnosed once the program had ended, with the weights of step {run.steps}.")
+        records, late.records = late.records, early.records
+        add_records(late, records, None if late.step == early.step else late.step)
+        if late.step == step.number:  # or else the value was born in an earlier step
+            late.step = early.step
+        late.state, late.weights, late.counters = early.state, early.weights, early.counters
+        self._findings.add(late, early.level, "continue", early.count)
