@@ -57,10 +57,10 @@ def _merge_alerts(alerts: list[Alert]) -> list[Alert]:
 
 def _merge_findings(findings: list[Finding]) -> list[Finding]:
     """Ranks that could not confer each tell their own story. One that found nothing only echoes another's."""
-    explained = {finding.step for finding in findings if finding.cause != "unknown" and finding.rank is not None}
+    explained = {finding.step for finding in findings if finding.is_explained and finding.rank is not None}
     echoes, by_origin = [], dict[object, list[Finding]]()
     for finding in sorted(findings, key=lambda finding: (finding.step or 0, finding.rank or 0, not finding.capsule)):
-        if finding.cause == "unknown" and finding.op is None and finding.rank is not None and finding.step in explained:
+        if not finding.is_explained and finding.op is None and finding.rank is not None and finding.step in explained:
             echoes.append(finding)
         else:
             by_origin.setdefault((finding.cause, finding.op, finding.location), []).append(finding)

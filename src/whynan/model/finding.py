@@ -12,6 +12,7 @@ from whynan.model.state import WeightState
 Phase = Literal["input", "forward", "backward", "update"]
 Level = Literal["error", "warning", "note"]
 LEVELS: tuple[Level, ...] = get_args(Level)  # the gravest first
+UNKNOWN = "unknown"  # the cause of a finding whose origin whynan could not tell
 MADE = "the value is made"  # the label of a related line, which fixes look for
 
 
@@ -161,6 +162,11 @@ class Finding:
     def origin(self) -> Hashable:
         """Equal for findings that are one and the same fault."""
         return self.cause, self.op, self.location
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether whynan could tell the cause."""
+        return self.cause != UNKNOWN
 
     def set_note(self, start: str, rest: str) -> None:
         """Add a note, in place of any earlier one with the same start."""

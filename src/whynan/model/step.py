@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any, Literal, Protocol
 
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import Finding, Location
+from whynan.model.finding import UNKNOWN, Finding, Location
 from whynan.model.history import StepStats
 from whynan.model.state import State, WeightState
 from whynan.model.trace import Trace, Value
@@ -108,4 +108,4 @@ class Step:
 
     def as_seen(self) -> Finding:
         """The finding that stands if a replay tells nothing."""
-        return Finding("unknown", self.symptom, step=self.number, location=self.location, framework=self.framework)
+        return Finding(UNKNOWN, self.symptom, step=self.number, location=self.location, framework=self.framework)

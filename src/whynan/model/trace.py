@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     Array = NDArray[Any]
 
-Role = Literal["data", "weight", "buffer", "state", "constant"]
+Role = Literal["data", "weight", "buffer", "state", "constant", "output"]
 SymptomKind = Literal["loss", "gradient", "weight", "output", "exception"]
 
 
@@ -23,7 +23,8 @@ class Source:
     """Where a value came from, when no op of this step made it.
 
     `weight` is trained, `buffer` is other model state, and `state` is the optimizer's. `constant` is a literal or
-    was built from literals, so an infinity in it is deliberate.
+    was built from literals, so an infinity in it is deliberate. `output` came out of a call that the trace leaves out,
+    such as a model's, so nothing is known of how it was made.
     """
 
     role: Role
@@ -109,6 +110,7 @@ class Trace(ABC):
     ops: list[Op]  # in the order in which they run
     symptoms: list[Symptom]  # every candidate: the analysis finds out which are non-finite
     batch_size: int | None = None
+    batch: list[Value] = field(default_factory=list)  # the inputs of the calls that the trace leaves out
     notes: list[str] = field(default_factory=list)  # caveats for the user, such as an inexact replay
     known_difference: str | None = None  # from the step as it ran, which would explain a fault that does not come back
 

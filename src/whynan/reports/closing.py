@@ -63,7 +63,7 @@ def in_brief(finding: Finding) -> str:
     if finding.step is not None:
         when += f", {'in' if finding.count == 1 else 'from'} step {finding.step}"
     details = [when]
-    if finding.cause != "unknown":
+    if finding.is_explained:
         details.insert(0, finding.cause)
     if finding.records:
         details.append(list_indices(finding.records))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from whynan.model.finding import Finding, Level
+from whynan.model.finding import UNKNOWN, Finding, Level
 from whynan.model.step import Step
 from whynan.reports.state import after_passing
 from whynan.runtime import exemptions
@@ -64,7 +64,7 @@ class PassedSteps:
         finding = self._diagnoser.passively(step, with_fixes=is_new and self._is_shown_in_full(level))
         if finding is None or exemptions.covers_finding(finding, run.options):
             return None
-        wants_more = finding.cause == "unknown" or self._is_shown_in_full(level)
+        wants_more = not finding.is_explained or self._is_shown_in_full(level)
         finding.provisional = step.passive_trace is not None and wants_more and run.exits
         finding.weights = step.state.weights
         finding.state = after_passing(made_update=event is Event.UPDATE)
@@ -78,7 +78,7 @@ class PassedSteps:
         for place in self._places.values():
             finding = place.finding
             is_recent = place.last_seen >= (step.number or 0) - 1
-            if finding and is_recent and finding.cause in ("unknown", error.cause) and finding.origin != error.origin:
+            if finding and is_recent and finding.cause in (UNKNOWN, error.cause) and finding.origin != error.origin:
                 self._findings.remove(finding)
                 place.finding = place.waiting = None
 
@@ -98,10 +98,10 @@ class PassedSteps:
     def _complete(self, early: Finding, step: Step) -> None:
         run = self._run
         late = self._diagnoser.in_full(step)
-        if late is None or late.cause == "unknown":
+        if late is None or not late.is_explained:
             return
         updates_since = run.steps - (step.number or 0)
-        if updates_since and early.cause != "unknown":  # the early diagnosis has the step's own numbers
+        if updates_since and early.is_explained:  # the early diagnosis has the step's own numbers
             early.fixes = late.fixes if late.origin == early.origin else early.fixes
             return
         self._findings.remove(early)
