@@ -13,7 +13,7 @@ from whynan.frameworks.jax.record.origins import Origins
 from whynan.frameworks.jax.record.stretch import Stretch
 from whynan.frameworks.jax.recover import save_state
 from whynan.frameworks.jax.replay.builder import TraceBuilder
-from whynan.frameworks.jax.replay.changed import changed
+from whynan.frameworks.jax.replay.trace import changed
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.step import Handling, Reach, Step
 from whynan.model.trace import SymptomKind, Trace

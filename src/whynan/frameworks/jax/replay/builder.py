@@ -117,7 +117,6 @@ class TraceBuilder:
             symptoms=symptoms,
             batch_size=_batch_size(graph),
             notes=[*notes],
-            nodes=nodes,
             sources={value: array for value, array in graph.arrays.items() if value in kept},
             tape=tape,
         )

@@ -2,76 +2,55 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from whynan.analysis.graph_trace import GraphTrace
 from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.dataflow import primitives
 from whynan.frameworks.jax.dataflow.graph import Node
 from whynan.frameworks.jax.tape import Tape
-from whynan.model.trace import Op, ReplayError, Trace, Value, Visitor
+from whynan.model.trace import Op, ReplayError, Trace, Value
 from whynan.runtime.guard import belongs_to_program
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 
-@dataclass
-class _Tensor:
-    array: Any
-
-    def is_finite(self) -> bool:
-        return arrays.is_finite(self.array)
-
-    def numpy(self) -> Array:
-        return np.array(arrays.to_numpy(self.array))
-
-
 @dataclass(eq=False, kw_only=True)
-class JaxTrace(Trace):
-    nodes: list[Node]
-    sources: dict[Value, Any]
+class JaxTrace(GraphTrace):
+    """A step whose ops are all `Node`s."""
+
     tape: Tape  # the calls as the program made them
 
-    def run(self, visit: Visitor, *, precise: bool = False) -> None:
-        last_reader = {value: node for node in self.nodes for value in node.operands}
-        live: dict[Value, Any] = {}
+    unobserved = staticmethod(compat.aside)
+    is_finite = staticmethod(arrays.is_finite)
+    widen = staticmethod(primitives.widen)
 
-        def show(value: Value, array: Any) -> None:
-            array = primitives.widen(array) if precise else array
-            replacement = visit(value, _Tensor(array))
-            if replacement is not None and not arrays.is_key(array):
-                array = np.asarray(replacement).astype(array.dtype)
-            if value in last_reader:
-                live[value] = array
-
-        with compat.aside():
-            for value, array in self.sources.items():
-                show(value, array)
-            for node in self.nodes:
-                arguments = node.arguments_from(live)
-                for value, array in zip(node.outputs, _compute(node, arguments, precise), strict=True):
-                    show(value, array)
-                for value in node.operands:
-                    if last_reader[value] is node:
-                        live.pop(value, None)
-
-    def reference(self, op: Op, operands: list[Array]) -> list[Array] | None:
+    def compute(self, op: Op, given: dict[Value, Any], precise: bool) -> list[Any]:
         assert isinstance(op, Node)
-        arguments = op.arguments_from(dict(zip(op.operands, operands, strict=True)))
         try:
-            with compat.aside():
-                return [arrays.to_numpy(output) for output in _compute(op, arguments, True)]
-        except ReplayError:
-            return None
+            return op.compute(op.arguments_from(given), precise)
+        except Exception as error:
+            if belongs_to_program(error):
+                raise
+            raise ReplayError(f"JAX could not run `{op.name}` again: {error}") from error
+
+    def numpy(self, tensor: Any) -> Array:
+        return np.array(arrays.to_numpy(tensor))
+
+    def like(self, tensor: Any, array: Array) -> Any:
+        return tensor if arrays.is_key(tensor) else super().like(tensor, array)
 
 
-def _compute(node: Node, arguments: list[Any], precise: bool) -> list[Any]:
-    try:
-        return node.compute(arguments, precise)
-    except Exception as error:
-        if belongs_to_program(error):
-            raise
-        raise ReplayError(f"JAX could not run `{node.name}` again: {error}") from error
+@contextlib.contextmanager
+def changed(trace: Trace, values: dict[Value, Array]) -> Iterator[Trace]:
+    """Give the same step with other contents in its batch or weights, for `whynan check`."""
+    assert isinstance(trace, JaxTrace)
+    given = {value: np.asarray(array).astype(value.dtype) for value, array in values.items()}
+    ops = [op for op in trace.ops if given.keys().isdisjoint(op.outputs)]
+    yield replace(trace, ops=ops, sources=trace.sources | given)
