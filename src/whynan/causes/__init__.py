@@ -24,15 +24,39 @@ CAUSES = tuple(sorted(_FILES))
 
 @dataclass(frozen=True, kw_only=True)
 class Cause:
+    """How one cause is recognised and cured, and what the rest of whynan may need to know of it.
+
+    Other packages ask the flags and never compare a name, so a new cause needs no change outside its own module.
+    """
+
     # Knows the cause by one op and its operands. One that needs more has a function that `whynan.diagnosis` calls.
     rule: Callable[[Birth], Reason | None] | None = None
     rank: int = 0  # the rules are tried from the lowest rank up, and the first that fits wins
     advice: Callable[[Facts], Iterator[str]] | None = None
     patches: Patches | None = None  # the best first
 
+    came_with_data: bool = False  # the value was not finite when the batch arrived
+    came_with_weights: bool = False  # a parameter, a buffer or the optimizer's state was not finite already
+    is_growth: bool = False  # the run grew over many steps, so the line where it overflowed is an accident
+    may_end_growth: bool = False  # if the run was growing before, that growth is the real cause
+    spoils_weights: bool = False  # even where they are finite, they are not worth resuming, and no batch is to blame
+    may_be_in_samples: bool = True  # some samples of the batch can bring it about, so their records are worth naming
+    may_be_empty_mean: bool = False  # a mean over no elements can look like this
+    is_hidden_by_mask: bool = False  # the program drops the value going forward, and it returns in the gradient
+    has_deliberate_infinity: bool = False  # it began with an infinity that the program wrote, as in a mask
+    is_in_mathematics: bool = True  # the step's formulas explain it, as opposed to a faulty kernel or nothing known
+
+    @property
+    def came_from_outside(self) -> bool:
+        """Whether the value was handed to the step, so that no op was seen to make it."""
+        return self.came_with_data or self.came_with_weights
+
 
 def named(name: str) -> Cause:
-    """A capsule from a later release may name a cause that this one lacks."""
+    """The cause of this name. The first call imports NumPy, so ask only once there is a finding.
+
+    A capsule from a later release may name a cause that this one lacks. It gets the default flags.
+    """
     return importlib.import_module(f"{__name__}.{_FILES[name].stem}").CAUSE if name in _FILES else Cause()
 
 

@@ -40,4 +40,4 @@ def advice(facts: Facts) -> Iterator[str]:
     yield f"Run {facts.op or 'this op'} in float32 or on the CPU, and report the fault to the framework's makers"
 
 
-CAUSE = Cause(rank=110, rule=rule, advice=advice)
+CAUSE = Cause(rank=110, rule=rule, advice=advice, may_end_growth=True, is_in_mathematics=False, may_be_in_samples=False)

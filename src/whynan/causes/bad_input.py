@@ -97,4 +97,4 @@ def advice(facts: Facts) -> Iterator[str]:
     yield Deeper(f"Clean {where}: drop or impute the values when the data is loaded, and look for more")
 
 
-CAUSE = Cause(rank=20, rule=rule, advice=advice, patches=at_blamed_site(guards.candidates))
+CAUSE = Cause(rank=20, rule=rule, advice=advice, patches=at_blamed_site(guards.candidates), came_with_data=True)

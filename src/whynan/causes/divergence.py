@@ -51,9 +51,8 @@ _CLIPS = "clip_grad|clip_by_global_norm|clipnorm|gradient_clip_val|max_grad_norm
 def rewrite(finding: Finding, growth: Growth) -> None:
     leader = f" `{growth.leader}` grew first." if growth.leader else ""
     last_straw = f" In the end, {finding.why}" if finding.why and finding.cause == "overflow" else ""
-    _, made, outcome = finding.title.partition(" made ")
     finding.cause, finding.why = "divergence", growth.sentence + leader + last_straw
-    finding.title = f"growth since step {growth.onset} " + (f"made {outcome}" if made else "ended in an overflow")
+    finding.set_title(f"growth since step {growth.onset}", finding.outcome or "ended in an overflow")
     finding.samples, finding.pictures = [], []
 
 
@@ -70,4 +69,4 @@ def advice(facts: Facts) -> Iterator[str]:
         yield f"Clip the gradients, whose norm was about {rounded(usual, 2):g} before the growth: {clip}"
 
 
-CAUSE = Cause(advice=advice)
+CAUSE = Cause(advice=advice, is_growth=True, spoils_weights=True, may_be_in_samples=False)

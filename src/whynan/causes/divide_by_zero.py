@@ -82,4 +82,4 @@ def patches(site: PatchSite) -> Candidates:
     yield from learned.softplus_for_relu(site.failing)
 
 
-CAUSE = Cause(rank=90, rule=rule, advice=advice, patches=at_blamed_site(patches))
+CAUSE = Cause(rank=90, rule=rule, advice=advice, patches=at_blamed_site(patches), may_be_empty_mean=True)

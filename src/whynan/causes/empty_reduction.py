@@ -131,4 +131,4 @@ def _unless_nothing_counts(site: PatchSite, call: ast.expr) -> Candidates:
             return
 
 
-CAUSE = Cause(rank=50, rule=rule, advice=advice, patches=at_blamed_site(patches))
+CAUSE = Cause(rank=50, rule=rule, advice=advice, patches=at_blamed_site(patches), may_be_empty_mean=True)

@@ -103,4 +103,4 @@ def patches(site: PatchSite) -> Candidates:
         yield from guards.candidates(site)
 
 
-CAUSE = Cause(rank=40, rule=rule, advice=advice, patches=at_blamed_site(patches))
+CAUSE = Cause(rank=40, rule=rule, advice=advice, patches=at_blamed_site(patches), has_deliberate_infinity=True)

@@ -118,4 +118,4 @@ def patches(site: PatchSite) -> Candidates:
         yield from offer("Replace the NaN in the result", site.rewrite([site.node], "zero_nans"), familiar=True)
 
 
-CAUSE = Cause(advice=advice, patches=at_blamed_site(patches))
+CAUSE = Cause(advice=advice, patches=at_blamed_site(patches), is_hidden_by_mask=True)

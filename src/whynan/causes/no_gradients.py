@@ -225,4 +225,4 @@ _RULES: dict[str, Callable[[PatchSite, PatchSite, float], _Patch]] = {
 }
 
 
-CAUSE = Cause()
+CAUSE = Cause(may_be_in_samples=False)

@@ -164,4 +164,4 @@ def _adding(additions: list[Op], eps: float) -> Callable[[Value, Tensor], Array 
     return visit
 
 
-CAUSE = Cause(rank=60, rule=rule, advice=advice, patches=patches)
+CAUSE = Cause(rank=60, rule=rule, advice=advice, patches=patches, may_be_in_samples=False)

@@ -94,4 +94,4 @@ def patches(site: PatchSite) -> Candidates:
         yield from guards.candidates(site, "the clamped elements get no gradient, and the objective changes for them")
 
 
-CAUSE = Cause(rank=100, rule=rule, advice=advice, patches=at_blamed_site(patches))
+CAUSE = Cause(rank=100, rule=rule, advice=advice, patches=at_blamed_site(patches), may_end_growth=True)

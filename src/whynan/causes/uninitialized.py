@@ -99,4 +99,4 @@ def patches(failing: FailingStep) -> Candidates:
         yield Candidate("Start from zeros", [part], caveat, replace=visit)
 
 
-CAUSE = Cause(rank=10, rule=rule, advice=advice, patches=patches)
+CAUSE = Cause(rank=10, rule=rule, advice=advice, patches=patches, spoils_weights=True, may_be_in_samples=False)

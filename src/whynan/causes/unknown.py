@@ -30,4 +30,4 @@ def rule(birth: Birth) -> Reason:
     return Reason("unknown", birth.op.name, why)
 
 
-CAUSE = Cause(rank=1000, rule=rule)
+CAUSE = Cause(rank=1000, rule=rule, may_end_growth=True, is_in_mathematics=False)

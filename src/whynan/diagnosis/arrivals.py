@@ -85,4 +85,4 @@ def _adopt(draft: Draft, origin: Finding, use: Op | None) -> Reason:
     if use:
         draft.relate(f"it is used in step {draft.trace.step}", use)
     draft.finding.path = origin.path[:1]
-    return Reason(origin.cause, origin.title.partition(" made ")[0], origin.why or "")
+    return Reason(origin.cause, origin.what or origin.title, origin.why or "")

@@ -29,7 +29,7 @@ def conclude(draft: Draft) -> Diagnosis:
     finding = draft.finding
     symptom = next((s for s in draft.symptoms if s.value is draft.path[-1]), draft.symptoms[0])
     finding.cause, finding.why = reason.cause, reason.why
-    finding.title = f"{reason.what} {evidence.outcome(symptom, draft.seen)}"
+    finding.set_title(reason.what, evidence.outcome(symptom, draft.seen))
     finding.path = finding.path + evidence.hops(draft.path, draft.seen)
     finding.symptom = evidence.reached(draft.trace, draft.seen)
     _note_lossy_kernel(draft)

@@ -157,6 +157,8 @@ class Finding:
     counters: dict[str, int] = field(default_factory=dict)  # the program's own step and epoch when it was noticed
     level: Level = "error"  # a stored finding that has none gets it from `action`
     provisional: bool = False  # its diagnosis is to be completed once the program has ended
+    what: str | None = None  # the first half of the title, where it has two: "log(0)"
+    outcome: str | None = None  # the second half: "made the loss NaN"
 
     @property
     def origin(self) -> Hashable:
@@ -167,6 +169,11 @@ class Finding:
     def is_explained(self) -> bool:
         """Whether whynan could tell the cause."""
         return self.cause != UNKNOWN
+
+    def set_title(self, what: str, outcome: str) -> None:
+        """Write the title from its two halves, which are kept so that either can be replaced later."""
+        self.what, self.outcome = what, outcome
+        self.title = f"{what} {outcome}"
 
     def set_note(self, start: str, rest: str) -> None:
         """Add a note, in place of any earlier one with the same start."""
