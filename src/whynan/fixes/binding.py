@@ -7,12 +7,13 @@ import itertools
 from dataclasses import dataclass
 
 from whynan.analysis.graph import ancestors
-from whynan.fixes.script import Script, Syntax
+from whynan.fixes.script import Script
 from whynan.fixes.syntax import common_name, is_literal, name_of, operands
 from whynan.model.finding import Location
 from whynan.model.framework import FRAMEWORKS, Framework
 from whynan.model.trace import Op, Value
 from whynan.model.trial import Trial
+from whynan.source.syntax import Syntax
 
 _REACH = 256
 _PACKED = (ast.Starred, ast.List, ast.Tuple, ast.Dict)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from whynan.fixes import syntax
 from whynan.fixes.binding import Binding, Execution, find_node
 from whynan.fixes.parts import Rewrite, Wrap
-from whynan.fixes.script import Script, Syntax
+from whynan.fixes.script import Script
 from whynan.fixes.spelling import form
 from whynan.fixes.writing import canonical
 from whynan.model.diagnosis import Diagnosis
@@ -23,6 +23,7 @@ from whynan.model.trace import Trace, Value
 from whynan.model.trial import Changes, Outcome, Trial
 from whynan.ops.spec import OpSpec
 from whynan.ops.table import spec_of
+from whynan.source.syntax import Syntax
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from whynan.fixes.binding import Binding, Execution
-from whynan.fixes.script import Edit, Script, Syntax
+from whynan.fixes.script import Edit, Script
 from whynan.fixes.spelling import literal
 from whynan.fixes.writing import replacement, spell, whole_text
 from whynan.model.trace import Op, Value
 from whynan.model.trial import Changes, Formula, TrialError
+from whynan.source.syntax import Syntax
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array, Tensor

@@ -17,13 +17,10 @@ from typing import NamedTuple
 from whynan import source
 from whynan.model.finding import Location
 from whynan.model.trial import TrialError
+from whynan.source.syntax import SCOPES, SourceFile, Syntax, parse
 
 _MAX_BYTES = 4 * 2**20
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module, ast.ClassDef)
 _BLOCKS = ("body", "orelse", "finalbody")
-BOM = "\ufeff"
-
-Syntax = ast.expr | ast.stmt
 
 
 class Edit(NamedTuple):
@@ -39,19 +36,14 @@ def encoding_of(content: bytes) -> str:
     return tokenize.detect_encoding(io.BytesIO(content).readline)[0].removesuffix("-sig")
 
 
-class Script:
+class Script(SourceFile):
+    """A file as it is on disk, byte for byte, since a patch must apply to it."""
+
     def __init__(self, name: str, path: str, text: str, digest: str | None) -> None:
-        self.name, self.path, self.text = name, path, text
+        super().__init__(text)
+        self.name, self.path = name, path
         self.digest = digest  # None where there is no file that a patch could name, as for a notebook's cell
-        self.tree = ast.parse(text.removeprefix(BOM))
         self.newline = next(iter(re.findall(r"\r\n|\n", text)), "\n")
-        self._starts = [int(text.startswith(BOM)), *(match.end() for match in re.finditer(r"\r\n|\r|\n", text))]
-        self._starts.append(len(text))
-        self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
-        self._by_end: dict[int, list[Syntax]] = {}
-        for node in self._parents:
-            if isinstance(node, ast.expr | ast.AugAssign | ast.Assign):
-                self._by_end.setdefault(self.span(node)[1], []).append(node)
 
     @classmethod
     def load(cls, location: Location) -> Script | None:
@@ -67,61 +59,8 @@ class Script:
                 return None
             digest = hashlib.sha256(content).hexdigest()
             return cls(location.file, path, content.decode(encoding_of(content)), digest)
-        except (OSError, SyntaxError, ValueError, RecursionError):
+        except (OSError, SyntaxError, ValueError):
             return None
-
-    def line(self, number: int) -> str:
-        return self.text[self._starts[number - 1] : self._starts[number]]
-
-    def line_start(self, number: int) -> int:
-        return self._starts[number - 1]
-
-    def span(self, node: Syntax | ast.keyword) -> tuple[int, int]:
-        assert node.end_lineno is not None and node.end_col_offset is not None
-        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
-
-    def _offset(self, line: int, size: int) -> int:
-        return self._starts[line - 1] + len(self.line(line).encode()[:size].decode(errors="ignore"))
-
-    def text_of(self, node: Syntax) -> str:
-        return self.text[slice(*self.span(node))]
-
-    def node_at(self, location: Location) -> Syntax | None:
-        """None without columns, and if the line is no longer what it was."""
-        first, last = location.line, location.end_line
-        if location.column is None or location.end_column is None or last is None or last >= len(self._starts):
-            return None
-        if not self._still_reads(location):
-            return None
-        start = self._starts[first - 1] + location.column
-        nodes = self._by_end.get(self._starts[last - 1] + location.end_column, [])
-        exact = [node for node in nodes if self.span(node)[0] == start]
-        # Python starts the span of a method call over several lines at the method's name.
-        chained = [n for n in nodes if isinstance(n, ast.Call) and n.lineno < first == n.func.end_lineno]
-        return next(iter(exact + chained), None)
-
-    def nodes_on(self, location: Location) -> list[Syntax]:
-        """The expressions that start on a line, or whose method is named on it."""
-        if location.line >= len(self._starts) or not self._still_reads(location):
-            return []
-        nodes = (node for ending in self._by_end.values() for node in ending)
-        return [n for n in nodes if location.line in (n.lineno, isinstance(n, ast.Call) and n.func.end_lineno)]
-
-    def _still_reads(self, location: Location) -> bool:
-        return (location.source or "").split("\n")[0].lstrip(BOM) == self.line(location.line).rstrip("\r\n")
-
-    def parent(self, node: ast.AST) -> ast.AST | None:
-        return self._parents.get(node)
-
-    def around(self, node: ast.AST) -> Iterator[ast.AST]:
-        """The node and all that enclose it, innermost first."""
-        outer: ast.AST | None = node
-        while outer is not None:
-            yield outer
-            outer = self.parent(outer)
-
-    def statement(self, node: ast.AST) -> ast.stmt:
-        return next(outer for outer in self.around(node) if isinstance(outer, ast.stmt))
 
     def block(self, statement: ast.AST) -> list[ast.stmt]:
         blocks = (getattr(self.parent(statement), name, None) for name in _BLOCKS)
@@ -156,7 +95,7 @@ class Script:
     def _earlier_statements(self, node: ast.AST) -> Iterator[ast.stmt]:
         """What runs before `node` in its function, latest first. A loop that holds it counts as a whole."""
         for outer in self.around(node):
-            if isinstance(outer, _SCOPES):
+            if isinstance(outer, SCOPES):
                 return
             if outer is not node and isinstance(outer, ast.For | ast.While):
                 yield outer
@@ -167,9 +106,6 @@ class Script:
         """The expression or statement that an operand is given to."""
         outers = itertools.islice(self.around(operand), 1, None)
         return next(outer for outer in outers if isinstance(outer, Syntax) and not isinstance(outer, ast.Attribute))
-
-    def scope(self, node: ast.AST) -> ast.AST:
-        return next(outer for outer in self.around(node) if isinstance(outer, _SCOPES))
 
     def _last_change(self, node: ast.Name) -> ast.stmt | None:
         last = next((before for before in self._earlier_statements(node) if node.id in changed_by(before)), None)
@@ -185,7 +121,7 @@ class Script:
         return last if isinstance(last, ast.Assign) else None
 
     def free_names(self, *wanted: str) -> Iterator[str]:
-        taken = {node.id for node in self._parents if isinstance(node, ast.Name)} | self.variables
+        taken = {node.id for node in self.nodes if isinstance(node, ast.Name)} | self.variables
         numbered = (f"{wanted[0]}_{number}" for number in itertools.count(2))
         return (name for name in itertools.chain(wanted, numbered) if name not in taken)
 
@@ -227,10 +163,10 @@ class Script:
 
     @functools.cached_property
     def variables(self) -> set[str]:
-        stored = {node.id for node in self._parents if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
-        defined = {node.name for node in self._parents if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-        methods = {s.name for c in self._parents if isinstance(c, ast.ClassDef) for s in c.body if hasattr(s, "name")}
-        return stored | (defined - methods) | {node.arg for node in self._parents if isinstance(node, ast.arg)}
+        stored = {node.id for node in self.nodes if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
+        defined = {node.name for node in self.nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        methods = {s.name for c in self.nodes if isinstance(c, ast.ClassDef) for s in c.body if hasattr(s, "name")}
+        return stored | (defined - methods) | {node.arg for node in self.nodes if isinstance(node, ast.arg)}
 
     def adding_import(self, statement: str) -> Edit | None:
         """After the imports that open the file, so that it follows whatever prepares for them."""
@@ -249,11 +185,7 @@ class Script:
             if edit.end > limit:
                 return None
             text, limit = text[: edit.start] + edit.text + text[edit.end :], edit.start
-        try:
-            ast.parse(text.removeprefix(BOM))
-        except SyntaxError:
-            return None
-        return text
+        return text if parse(text) else None
 
 
 def changed_by(statement: ast.stmt) -> set[str]:
