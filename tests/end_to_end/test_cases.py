@@ -25,13 +25,21 @@ def for_each(cases):
 
 
 def needs_own_process(case):
-    """Graph mode and Keras's back end are chosen for the life of a process."""
+    """Graph mode and Keras's back end are chosen for the life of a process.
+
+    The tag is also for a PyTorch fault that the run goes on past: its model is only called again once the process ends.
+    """
     return (
         case.facts["framework"] in ("ddp", "libtorch", "tf1")
         or case.env not in ({}, {"KERAS_BACKEND": "tensorflow"})
         or case.path.parent.name == "untouched"
         or "own-process" in case.facts.get("tags", [])
     )
+
+
+def may_have_notes(case):
+    """Whether the program swallows a NaN of its own."""
+    return case.path.parent.name == "handled" or "note" in case.facts.get("tags", [])
 
 
 @pytest.fixture
@@ -59,13 +67,17 @@ def running(case, tmp_path, pytestconfig):
 def test_the_fault_is_named(case, running, tmp_path):
     with running:
         if needs_own_process(case):
-            outcome = run_case(case, tmp_path)
+            outcome = run_case(case, tmp_path, "--strict")
             assert outcome.status == 3, outcome.stderr
             assert_as_labelled(case, outcome.finding)
             return
         watched = watch_script(tmp_path, case.code, capsule=tmp_path / "capsule")
-        (finding,) = watched.findings
+        finding, *others = watched.findings
         assert_as_labelled(case, to_json(finding))
+        assert all(other.level == "note" and may_have_notes(case) for other in others), watched.stderr
+        if finding.level != "error":
+            assert watched.error is None
+            return
         assert isinstance(watched.error, NonFiniteError) or case.facts["crashes"] in str(watched.error)
         if case.facts["framework"] == "torch":
             (tmp_path / "train.py").unlink()
@@ -83,12 +95,13 @@ def assert_the_capsule_says_the_same(capsule, finding):
 
 @for_each(CASES)
 def test_a_healthy_or_cured_program_is_left_alone(case, running, tmp_path):
+    notes = may_have_notes(case)
     with running:
         if needs_own_process(case):
             command = command_for(case, case.cured, tmp_path)
-            watched = assert_command_left_alone(tmp_path, command, run_arguments(command), case.env)
+            watched = assert_command_left_alone(tmp_path, command, run_arguments(command), case.env, notes=notes)
         else:
-            watched = assert_left_alone_in_process(tmp_path, case.cured)
+            watched = assert_left_alone_in_process(tmp_path, case.cured, notes=notes)
         assert math.isfinite(float(watched.stdout.rpartition("final ")[2].split()[0]))
 
 
