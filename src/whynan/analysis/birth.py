@@ -39,10 +39,16 @@ class Reason:
     what: str  # the subject of the title, such as "log(0)"
     why: str
     culprit: int | None = None  # the operand whose value is worth following upstream
+    may_be_rounding: bool = True  # whether that operand's value in float64 is worth a run of the step
 
 
 @dataclass
 class Birth:
+    """The elements of `value` that `op` made non-finite, with the contents of its operands and their neighbours.
+
+    `born` is a mask of those elements. A cause's rule is given one of these, and nothing else.
+    """
+
     op: Op
     value: Value
     born: Array
@@ -175,20 +181,27 @@ def expression_at(location: Location | None) -> ast.AST | None:
 
 def written_operands(op: Op) -> list[str]:
     """The source text of each operand, if the underlined expression is this very op; otherwise nothing."""
-    node = expression_at(op.location) if op.name in ELEMENTWISE and op.forward is None else None
-    nodes: list[ast.expr] = []
-    if isinstance(node, ast.BinOp) and _OPERATORS.get(type(node.op)) == op.name:
-        nodes = [node.left, node.right]
-    elif isinstance(node, ast.AugAssign) and _OPERATORS.get(type(node.op)) == op.name:
-        nodes = [node.target, node.value]
-    elif isinstance(node, ast.Call):
-        function = node.func
-        called = function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
-        if called.replace("arc", "a").rstrip("_") in (op.name, f"{op.name}ide", f"{op.name}er"):
-            is_method = isinstance(function, ast.Attribute) and len(node.args) < len(op.inputs)
-            nodes = [function.value, *node.args] if isinstance(function, ast.Attribute) and is_method else node.args
+    if op.name not in ELEMENTWISE or op.forward:
+        return []
+    nodes = _operand_syntax(op)
     texts = [ast.unparse(operand) for operand in nodes]
-    swapped = len(nodes) == 2 and isinstance(nodes[0], ast.Constant) and isinstance(op.inputs[0], Value)
-    if swapped and op.name in ("add", "mul"):  # `2 * x` runs as `x * 2`
-        texts.reverse()
-    return texts if len(texts) == len(op.inputs) and all(len(text) <= _MAX_NAME for text in texts) else []
+    if len(texts) != len(op.inputs) or any(len(text) > _MAX_NAME for text in texts):
+        return []
+    if op.name in ("add", "mul") and isinstance(nodes[0], ast.Constant) and isinstance(op.inputs[0], Value):
+        texts.reverse()  # `2 * x` runs as `x * 2`
+    return texts
+
+
+def _operand_syntax(op: Op) -> list[ast.expr]:
+    """The operands of the underlined expression, if it spells the op as an operator, a function or a method."""
+    match expression_at(op.location):
+        case ast.BinOp(left, operator, right) | ast.AugAssign(left, operator, right):
+            return [left, right] if _OPERATORS.get(type(operator)) == op.name else []
+        case ast.Call(ast.Attribute(owner, called), arguments) if len(arguments) < len(op.inputs):
+            nodes = [owner, *arguments]
+        case ast.Call(ast.Attribute(attr=called) | ast.Name(called), arguments):
+            nodes = arguments
+        case _:
+            return []
+    # `arccos`, `log_`, `divide` and `power` are other spellings of acos, log, div and pow.
+    return nodes if called.replace("arc", "a").rstrip("_") in (op.name, f"{op.name}ide", f"{op.name}er") else []

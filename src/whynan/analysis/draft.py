@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from whynan.analysis.graph import Readers, ancestors
 from whynan.analysis.numbers import Taint, is_float, ordinary, peak, scalar, show
 from whynan.analysis.runs import Survey, collect
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import Finding, Phase, Related
+from whynan.model.finding import UNKNOWN, Finding, Phase, Related
 from whynan.model.trace import Op, Symptom, Trace, Value
 
 if TYPE_CHECKING:
@@ -24,9 +25,17 @@ if TYPE_CHECKING:
 _MAX_KEPT_VALUES = 40
 _MAX_KEPT_ELEMENTS = 2**25
 _UNUSUAL_INPUT = 100.0
+# How a device or a kernel refuses float64: Apple's MPS has none at all. That may cost a detail, but never the finding.
+_NO_FLOAT64 = (TypeError, ValueError, RuntimeError, MemoryError)
 
 
 class Draft:
+    """A finding in the making. Creating one finds the guilty birth and gathers the arrays round it.
+
+    `whynan.diagnosis` then chooses the cause, and fills in `finding` through the methods here. `symptoms` are the
+    ones to explain, and `path` leads from the birth to one of them.
+    """
+
     def __init__(self, trace: Trace, seen: Survey, symptoms: list[Symptom]) -> None:
         self.trace = trace
         self.seen = seen
@@ -36,7 +45,7 @@ class Draft:
         self.spoiled_data = self._literal_in_the_data()
         self.path = self._path_from(self.spoiled_data or self.blame.value)
         self.arrays = collect(trace, self._worth_keeping())
-        self.finding = Finding("unknown", "", step=trace.step, framework=trace.framework, notes=list(trace.notes))
+        self.finding = Finding(UNKNOWN, "", step=trace.step, framework=trace.framework, notes=list(trace.notes))
         self.diagnosis = Diagnosis(self.finding, trace, self.blame.value, arrays=self.arrays)
 
     def input_scale(self) -> float | None:
@@ -49,6 +58,7 @@ class Draft:
         return [value for value in sources if is_float(value.dtype) and 1 < math.prod(value.shape) <= 2**22][:4]
 
     def _path_from(self, value: Value) -> list[Value]:
+        """The way to a symptom. It passes finite values only if it must, as when a kernel lost the NaN."""
         targets = {symptom.value for symptom in self.symptoms}
         tainted = self.readers.path(value, targets, self.seen.taints.__contains__)
         return tainted or self.readers.path(value, targets, lambda _: True) or [value]
@@ -75,6 +85,7 @@ class Draft:
         return [value for value in needed if value in self.seen.order]
 
     def first_nan(self) -> Value:
+        """The first value on the path that holds NaN, or the path's start if there are only infinities."""
         return next((value for value in self.path if self.seen.taints.get(value) is Taint.NAN), self.path[0])
 
     def way_back(self) -> Op | None:
@@ -82,19 +93,23 @@ class Draft:
         return next((v.producer for v in self.path if v.producer and v.producer.phase == "backward"), None)
 
     def is_deliberate(self, value: Value) -> bool:
+        """Whether the op that made the value was given an infinity as a plain number."""
         assert value.producer is not None
         return any(isinstance(operand, float) and math.isinf(operand) for operand in value.producer.inputs)
 
     def birth(self, value: Value, born: Array) -> Birth:
+        """The birth of those of the `born` elements that are not finite in the step as it happened."""
         bad = ~np.isfinite(self.arrays[value])
         confirmed = born & bad if born.shape == bad.shape else bad
         return self.element_of(value, confirmed if confirmed.any() else bad)
 
     def element_of(self, value: Value, chosen: Array) -> Birth:
+        """The chosen elements with their operands, whether or not they are finite."""
         assert value.producer is not None
         return Birth(value.producer, value, chosen, self.arrays, lambda: self._reference(value))
 
     def point_at(self, op: Op, phase: Phase | None = None, during: Op | None = None) -> None:
+        """Blame this op's line. For a fault in its gradient, `during` is the backward op that was running."""
         finding = self.finding
         self.diagnosis.op = op
         finding.op, finding.phase = op.name, phase or op.phase
@@ -105,23 +120,26 @@ class Draft:
             finding.notes.append(f"this is iteration {op.attrs['iteration']} of the loop, counting from 0.")
 
     def show_elements(self, value: Value, born: Array, where: str | None = None) -> None:
+        """Say which elements and samples are bad. `where` is needed if they are not the underlined expression's."""
         label = evidence.label(self.arrays[value], born)
         self.finding.label = f"{where}, {label.replace('this is', 'the value is')}" if where else label
         self.finding.elements = evidence.elements(value, born)
         self.finding.samples = evidence.samples(self.trace, value, born)
 
     def relate(self, label: str, op: Op) -> None:
+        """Mention the op's line, unless it is the one that gets the blame."""
         own = self.finding.location
         if op.location and not (own and (own.file, own.line) == (op.location.file, op.location.line)):
             self.finding.related.append(Related(label, op.location))
 
     def with_upstream(self, birth: Birth, reason: Reason) -> Reason:
+        """Add to the reason how the bad operand got its value, and what it would be in float64."""
         self.finding.operands = evidence.operands(birth)
         if reason.culprit is None:
             return reason
         found = upstream.follow(birth, reason.culprit)
         self.diagnosis.upstream = found.ops
-        rounding = self._in_float64(birth, reason.culprit) if reason.cause != "overflow" else None
+        rounding = self._in_float64(birth, reason.culprit) if reason.may_be_rounding else None
         reason.why = " ".join([reason.why, *found.sentences, *filter(None, [rounding])])
         return reason
 
@@ -130,7 +148,10 @@ class Draft:
         operand, index, actual = birth.op.inputs[culprit], birth.index_in(culprit), birth.at(culprit)
         if not isinstance(operand, Value) or operand.producer is None or operand.dtype == "float64":
             return None
-        exact = collect(self.trace, [operand], precise=True).get(operand) if is_float(operand.dtype) else None
+        exact = None
+        if is_float(operand.dtype):
+            with contextlib.suppress(*_NO_FLOAT64):
+                exact = collect(self.trace, [operand], precise=True).get(operand)
         if exact is None or index is None or actual is None or exact.shape != self.arrays[operand].shape:
             return None
         value = self.diagnosis.in_float64 = scalar(exact[index])
@@ -139,12 +160,13 @@ class Draft:
         return None if show(value) == show(actual) or math.isnan(value) else f"In float64 it is {show(value)}."
 
     def _reference(self, result: Value) -> Array | None:
+        """The result as its op alone gives it in float64, if the operands were kept and the framework can tell."""
         op = result.producer
-        if op is None or not all(value in self.arrays for value in op.operands):
-            return None
-        results = self.trace.reference(op, [self.arrays[value] for value in op.operands])
-        position = op.outputs.index(result)
-        return ordinary(results[position]) if results and position < len(results) else None
+        assert op is not None
+        with contextlib.suppress(LookupError, *_NO_FLOAT64):
+            if results := self.trace.reference(op, [self.arrays[value] for value in op.operands]):
+                return ordinary(results[op.outputs.index(result)])
+        return None
 
     def _literal_in_the_data(self) -> Value | None:
         """A NaN or an infinity that was written out as a number, but into data rather than into a mask."""

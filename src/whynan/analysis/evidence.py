@@ -27,6 +27,7 @@ _PICTURE_SIDE = 48
 
 
 def label(array: Array, born: Array) -> str:
+    """The words beside the underlined expression, such as "2 of 640 values are -inf"."""
     values, count = array[born], int(born.sum())
     kinds = {"NaN": np.isnan(values).any(), "inf": (values == np.inf).any(), "-inf": (values == -np.inf).any()}
     present = [name for name, found in kinds.items() if found]
@@ -37,6 +38,7 @@ def label(array: Array, born: Array) -> str:
 
 
 def elements(value: Value, born: Array) -> Elements:
+    """The first bad elements, and a coarse map of them all. A cell with any never rounds to 0."""
     flat = np.flatnonzero(born)
     indices = [[int(i) for i in np.unravel_index(position, born.shape)] for position in flat[:_MAX_INDICES]]
     table = born.reshape(born.shape[0] if born.ndim > 1 else 1, -1)
@@ -52,6 +54,7 @@ def _split(table: Array, axis: int) -> list[Array]:
 
 
 def operands(birth: Birth) -> list[Operand]:
+    """The element of each operand that went into the bad result. Only an elementwise op has one."""
     if birth.op.name not in ELEMENTWISE or not birth.adds_up:
         return []
     found = []
@@ -76,7 +79,7 @@ def samples(trace: Trace, value: Value, born: Array) -> list[int]:
 def _is_input(value: Value) -> bool:
     if value.producer:
         return value.producer.phase == "input" or value.producer.name == "index"
-    return value.source is not None and value.source.role == "data"
+    return value.source is not None and value.source.role in ("data", "output")
 
 
 def image_batch(trace: Trace) -> Value | None:
@@ -93,6 +96,7 @@ def image_batch(trace: Trace) -> Value | None:
 
 
 def pictures(batch: Array, rows: list[int]) -> list[Picture]:
+    """Small copies of the first few of these samples, with the channels last."""
     if batch.shape[1] in (1, 3):
         batch = batch.transpose(0, 2, 3, 1)
     stride = math.ceil(max(batch.shape[1:3]) / _PICTURE_SIDE)
@@ -115,24 +119,31 @@ def hops(path: list[Value], seen: Survey) -> list[Hop]:
     return found[:4]
 
 
-_NOUNS = {"loss": "loss", "gradient": "gradient", "weight": "weight tensor", "output": "output"}
+_NOUNS = {"loss": "loss", "gradient": "gradient", "weight": "weight tensor", "output": "output", "exception": "program's error"}
 
 
 def reached(trace: Trace, seen: Survey) -> str:
     """Everything that the value spoiled, such as "the loss, all 8 gradients"."""
     parts = []
-    for kind, noun in _NOUNS.items():
+    for kind in _NOUNS:
         every = [symptom for symptom in trace.symptoms if symptom.kind == kind and symptom.value in seen.order]
-        bad = [symptom for symptom in every if seen.shows(symptom)]
-        if bad and (kind in ("loss", "output") or bad[0].subject):
-            parts.append(bad[0].subject or f"the {noun}")
-        elif len(bad) == 1 and bad[0].name:
-            parts.append(f"the {noun} `{bad[0].name}`" if kind == "weight" else f"the gradient of `{bad[0].name}`")
-        elif bad:
-            share = f"{len(bad)} of {len(every)}" if len(bad) < len(every) else every_one(len(every))
-            parts.append(f"{share} {noun}s" if len(every) > 1 else f"the {noun}")
-    parts += [s.name or "the program's error" for s in trace.symptoms if s.kind == "exception" and seen.shows(s)][:1]
+        if bad := list(filter(seen.shows, every)):
+            parts.append(_in_words(bad[0], len(bad), len(every)))
     return ", ".join(parts)
+
+
+def _in_words(first: Symptom, count: int, total: int) -> str:
+    """Name `count` non-finite symptoms out of the `total` of their kind."""
+    noun = _NOUNS[first.kind]
+    if first.kind == "exception":
+        return first.name or f"the {noun}"
+    if first.subject or first.kind in ("loss", "output"):
+        return first.subject or f"the {noun}"
+    if count == 1 and first.name:
+        return f"the {noun} `{first.name}`" if first.kind == "weight" else f"the gradient of `{first.name}`"
+    if total == 1:
+        return f"the {noun}"
+    return f"{count} of {total} {noun}s" if count < total else f"{every_one(total)} {noun}s"
 
 
 def outcome(symptom: Symptom, seen: Survey) -> str:

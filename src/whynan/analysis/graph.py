@@ -6,21 +6,14 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from whynan.analysis.graph_trace import reachable
 from whynan.model.trace import Op, Trace, Value
 from whynan.ops.vocabulary import MOVES
 
 
 def ancestors(starts: Iterable[Value], through: Callable[[Value], bool] = lambda value: True) -> Iterator[Value]:
     """The starts and what they were computed from, nearest first, passing only values that `through` accepts."""
-    seen = dict.fromkeys(starts)
-    queue = deque(seen)
-    while queue:
-        value = queue.popleft()
-        yield value
-        for operand in value.producer.operands if value.producer else ():
-            if operand not in seen and through(operand):
-                seen[operand] = None
-                queue.append(operand)
+    return reachable(starts, lambda value: filter(through, value.producer.operands) if value.producer else ())
 
 
 class Readers:

@@ -21,28 +21,20 @@ Series = list[tuple[int, float]]
 
 @dataclass
 class Growth:
-    onset: int
+    """How a run blew up."""
+
+    onset: int  # the last step in which it was calm
     sentence: str
-    leader: str | None
+    leader: str | None  # the parameter that grew first
     took_off: int  # the first step in which it was far above its usual size
 
 
 def find_growth(history: History, step: int) -> Growth | None:
-    """The failing step's own loss and gradient are left out, as one outlier in its batch would make them large."""
+    """Describe the growth that led up to `step`, or return None if the run was calm."""
     entries = history.entries
-    loss = _series([stats for stats in entries if stats.step < step], "loss")
-    gradient = _series([stats for stats in entries if stats.step < step], "gradient_norm")
-    weights = _series(entries, "weight_norm")
-    # A loss that falls below 0 is doing what it was asked to, unless it runs away.
-    is_negative = bool(loss) and any(stats.step == loss[-1][0] and (stats.loss or 0) < 0 for stats in entries)
-    if _ran_away(loss) if is_negative else _ratio(loss) >= _LOSS_GROWTH:
-        name, series = "size of the negative loss" if is_negative else "loss", loss
-    elif _ratio(gradient) >= _GRADIENT_GROWTH and (not weights or _ratio(weights) >= 1.5):
-        name, series = "gradient norm", gradient
-    elif _ran_away(weights) or (_surged(weights) and (len(loss) < 2 or _ratio(loss) >= 2)):
-        name, series = "weight norm", weights
-    else:
+    if (growing := _what_grew(entries, step)) is None:
         return None
+    name, series = growing
     onset, calm = _last_calm(series)
     last_step, last = max(series[-3:], key=lambda point: point[1])
     sentence = f"the {name} grew from {show(calm)} in step {onset} to {show(last)} in step {last_step}"
@@ -53,7 +45,28 @@ def find_growth(history: History, step: int) -> Growth | None:
     return Growth(onset, sentence + ".", _leader(history, onset), took_off)
 
 
+def _what_grew(entries: list[StepStats], step: int) -> tuple[str, Series] | None:
+    """The name and the values of the first of the loss, the gradients and the weights that has grown.
+
+    The failing step's own loss and gradient are left out, as one outlier in its batch would make them large.
+    """
+    before = [stats for stats in entries if stats.step < step]
+    loss, gradient = _series(before, "loss"), _series(before, "gradient_norm")
+    weights = _series(entries, "weight_norm")
+    if loss and any(stats.step == loss[-1][0] and (stats.loss or 0) < 0 for stats in before):
+        if _ran_away(loss):  # short of that, a loss that falls below 0 is doing what it was asked to
+            return "size of the negative loss", loss
+    elif _ratio(loss) >= _LOSS_GROWTH:
+        return "loss", loss
+    if _ratio(gradient) >= _GRADIENT_GROWTH and (not weights or _ratio(weights) >= 1.5):
+        return "gradient norm", gradient
+    if _ran_away(weights) or (_surged(weights) and (len(loss) < 2 or _ratio(loss) >= 2)):
+        return "weight norm", weights
+    return None
+
+
 def trend(history: History, growth: Growth | None) -> Trend | None:
+    """The history in the form that a report holds."""
     entries = history.entries
     if not entries:
         return None
@@ -78,11 +91,13 @@ def _series(entries: list[StepStats], name: str) -> Series:
 
 
 def _baseline(series: Series) -> float:
+    """The usual size at the start of the run. It is never 0, so that it can be divided by."""
     start = [value for _, value in series[: 5 if len(series) >= 15 else 1]]
     return max(start[0], statistics.median(start)) or min((value for _, value in series if value), default=1.0)
 
 
 def _ratio(series: Series) -> float:
+    """How many times larger the series ends than it began."""
     return max(value for _, value in series[-3:]) / _baseline(series) if series else 0.0
 
 
@@ -97,6 +112,7 @@ def _surged(weights: Series) -> bool:
 
 
 def _last_calm(series: Series) -> tuple[int, float]:
+    """The step and the value at the foot of the last rise."""
     ceiling = 2 * _baseline(series)
     usual = statistics.median([value for _, value in series if value <= ceiling])
     position = max(i for i, (_, value) in enumerate(series) if value <= 2 * usual)

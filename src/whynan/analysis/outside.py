@@ -31,14 +31,14 @@ def has_literal(op: Op) -> bool:
 
 
 def computes_as_with_data(use: Op, taint: Taint, path: list[Value]) -> bool:
-    """No mask or bound is fed to a layer, standardised, or compared with a prediction."""
+    """Whether `use` treats the non-finite value as data, and not as a mask or a bound.
+
+    No mask or bound is fed to a layer, standardised, or compared with a prediction.
+    """
     if use.name == "matmul" and len(use.operands) == 3 and use.operands[0] in path:
         return taint is Taint.NAN  # it is only added to the product, as attention does with its mask
     if taint is Taint.NAN or use.name in LAYERS or use.name.endswith(("_norm", "rnn_layer")):
         return True
-    shape = path[0].shape
-    if use.name == "mean" and len(shape) == 2 and shape[0] == shape[1]:
-        return False  # pairwise distances, in which infinity hides each point from itself
     return taint is Taint.PLUS and (use.name in _ARITHMETIC_ON_DATA or use.name.endswith("_loss"))
 
 
@@ -47,6 +47,7 @@ def kind_of(array: Array, born: Array) -> str:
 
 
 def extent_of(array: Array, born: Array) -> str:
+    """How many elements are bad and where, as in "2 of 64 values are NaN, in column 3 of rows 5, 9"."""
     return label(array, born).replace("this is", "it is") + _positions(born)
 
 

@@ -34,6 +34,7 @@ class Survey:
 
 
 def survey(trace: Trace) -> Survey:
+    """Run the step unchanged, and note which values are not finite."""
     seen = Survey()
 
     def visit(value: Value, tensor: Tensor) -> None:

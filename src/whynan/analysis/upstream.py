@@ -16,6 +16,7 @@ from whynan.ops.spec import Kind
 from whynan.ops.vocabulary import LAYERS, MOVES, of_kind
 
 _MAX_HOPS = 12
+_HOLDERS = {"data": "the data", "output": "the model's output"}
 
 
 class _Link(NamedTuple):
@@ -32,6 +33,10 @@ class Upstream:
 
 
 def follow(birth: Birth, culprit: int) -> Upstream:
+    """Say in two sentences at most how one element of the operand at `culprit` got its value.
+
+    Each op on the way is put to its row of `_RULES`, which gives a sentence, the element to follow next, or both.
+    """
     found = Upstream()
     value, index = birth.op.inputs[culprit], birth.index_in(culprit)
     for _ in range(_MAX_HOPS):
@@ -60,7 +65,7 @@ def _outside(value: Value, element: object) -> list[str]:
     source = value.source
     if source is None or source.role == "constant":
         return []
-    holder = "the data" if source.role == "data" else f"`{source.name}`" if source.name else f"a {source.role}"
+    holder = _HOLDERS.get(source.role) or (f"`{source.name}`" if source.name else f"a {source.role}")
     return [f"It goes back to a {show(scalar(element))} in {holder}."]
 
 
@@ -131,15 +136,8 @@ def _sum_of_two(point: Birth, where: str) -> _Link:
     if left is None or right is None:
         return _Link()
     tensors = [i for i in (0, 1) if _is_computed(point.op.inputs[i])]
-    if point.result == 0 and left == right == 0 and (len(tensors) == 1 or point.op.name == "add"):
-        return _follow(point, (tensors or [0])[0])
-    if point.result == 0 and (left == 0) != (right == 0):
-        lost = f"The {show(left or right)} added{where} is 0 in {point.value.dtype}."
-        return _follow(point, int(right == 0), lost)
     if point.result == 0:
-        if len(tensors) == 1:
-            return _follow(point, tensors[0])
-        return _Link(f"Both sides of the difference{where} are {show(abs(left))}.")
+        return _sum_is_zero(point, where, left, right, tensors)
     if len(tensors) == 1 and point.result in (left, right) and 0 not in (left, right):
         small = left if point.result == right else right
         return _Link(f"Adding {show(small)}{where} changed nothing in {point.value.dtype}.")
@@ -152,7 +150,19 @@ def _sum_of_two(point: Birth, where: str) -> _Link:
     return _Link(f"It is {show(left)} {sign} {second}{where}.")
 
 
+def _sum_is_zero(point: Birth, where: str, left: float, right: float, tensors: list[int]) -> _Link:
+    """Either both terms are 0, or one is too small for the dtype, or they cancel. `tensors` are the computed ones."""
+    if (left == 0) != (right == 0):
+        return _follow(point, int(right == 0), f"The {show(left or right)} added{where} is 0 in {point.value.dtype}.")
+    if len(tensors) == 1:
+        return _follow(point, tensors[0])
+    if left == 0 and point.op.name == "add":
+        return _follow(point, 0)
+    return _Link(f"Both sides of the difference{where} are {show(abs(left))}.")
+
+
 def _is_computed(operand: Value | float) -> bool:
+    """Whether the operand is more than a constant that was moved or cast."""
     while isinstance(operand, Value) and operand.producer and operand.producer.name in MOVES | {"cast"}:
         operand = next(iter(operand.producer.operands), 0.0)
     return isinstance(operand, Value) and not (operand.source and operand.source.role == "constant")

@@ -22,7 +22,7 @@ _FILES = {path.stem.replace("_", "-"): path for path in Path(__file__).parent.gl
 CAUSES = tuple(sorted(_FILES))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Cause:
     """How one cause is recognised and cured, and what the rest of whynan may need to know of it.
 
@@ -61,6 +61,7 @@ def named(name: str) -> Cause:
 
 
 def reason_for(birth: Birth) -> Reason:
+    """The answer of the first rule that fits. Operands that cannot have given the result are put to none."""
     names = CAUSES if birth.adds_up else ("unknown",)
     ranked = sorted(map(named, names), key=lambda cause: cause.rank)
     return next(reason for cause in ranked if cause.rule and (reason := cause.rule(birth)))

@@ -47,6 +47,7 @@ from whynan.model.trace import Value
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
+NAME = "bad-weights"
 _ADVICE = "Check the values where they are set. If they come from a checkpoint, go back to an earlier one"
 _SOON_AFTER = 12  # steps
 
@@ -58,18 +59,18 @@ def arrived(value: Value, array: Array, born: Array) -> Reason:
     unnamed = f"an {noun}" if source.role == "state" else f"a {noun}"
     name = f"the {noun} `{source.name}`" if source.name else f"{unnamed} of shape {list(value.shape)}"
     why = f"{name} was not finite before this step used it: {extent_of(array, born)}."
-    return Reason("bad-weights", f"{kind_of(array, born)} in {name if source.name else unnamed}", why)
+    return Reason(NAME, f"{kind_of(array, born)} in {name if source.name else unnamed}", why)
 
 
 def loaded(name: str | None, array: Array, born: Array) -> Reason:
     target = f"`{name}`" if name else "a parameter"
     why = f"{target} was set from values that were not finite: {extent_of(array, born)}."
-    return Reason("bad-weights", f"the value put into {target}", why)
+    return Reason(NAME, f"the value put into {target}", why)
 
 
 def as_loaded(location: Location | None, loaded_from: str) -> Finding:
     """The origin to remember for a tensor that was not finite when it was loaded, as in "from last.pt"."""
-    return Finding("bad-weights", "", location=location, why=loaded_from)
+    return Finding(NAME, "", location=location, why=loaded_from)
 
 
 def spoiled_optimizer_state(
@@ -91,7 +92,7 @@ def spoiled_optimizer_state(
     key, *others = keys
     name = f"`{key}` of `{parameter}`" if parameter else f"`{key}` of a parameter"
     loaded = "" if loaded_from is None else f", as they were loaded {loaded_from}".rstrip()
-    finding = Finding("bad-weights", f"the optimizer's {name} is not finite", "input", step, fixes=[Fix(_ADVICE)])
+    finding = Finding(NAME, f"the optimizer's {name} is not finite", "input", step, fixes=[Fix(_ADVICE)])
     finding.location, finding.framework = location, framework
     finding.why = (
         f"{count} of the {size} values in {name} were NaN or infinite before this update{loaded}. "
@@ -121,7 +122,7 @@ def add_lost_moments(diagnosis: Diagnosis, fact: str, loaded_at: Location | None
         finding.related.append(Related("it ends in an overflow", finding.location))
     finding.set_title("a second moment that underflowed to 0", finding.outcome or "made the run fail")
     finding.why = f"{fact}. An update there is divided by little more than epsilon. After the load, {finding.why}"
-    finding.cause, finding.phase, finding.location = "bad-weights", "input", loaded_at
+    finding.cause, finding.phase, finding.location = NAME, "input", loaded_at
     finding.op = finding.library = finding.module = finding.label = None
     finding.samples, finding.records, finding.changes, finding.operands = [], [], [], []
     diagnosis.born = diagnosis.op = None

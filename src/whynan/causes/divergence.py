@@ -49,6 +49,7 @@ _CLIPS = "clip_grad|clip_by_global_norm|clipnorm|gradient_clip_val|max_grad_norm
 
 
 def rewrite(finding: Finding, growth: Growth) -> None:
+    """Make the growth the finding's cause. The op that failed in the end keeps its place, but no sample is at fault."""
     leader = f" `{growth.leader}` grew first." if growth.leader else ""
     last_straw = f" In the end, {finding.why}" if finding.why and finding.cause == "overflow" else ""
     finding.cause, finding.why = "divergence", growth.sentence + leader + last_straw

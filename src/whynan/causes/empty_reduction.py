@@ -33,7 +33,6 @@ from __future__ import annotations
 
 import ast
 import math
-import re
 from collections.abc import Iterator
 
 from whynan.analysis.birth import Birth, Reason
@@ -47,7 +46,7 @@ from whynan.fixes.parts import Candidates, as_stopgap, offer
 from whynan.model.trace import Op
 from whynan.ops.vocabulary import REDUCTIONS
 
-_STORES_AN_ENTRY = re.compile(r"\s*[\w.]+\[[^]]*\] = ")
+_ONE_VALUE = "the variance of one value"
 NEVER_COUNTS = "this has never been finite, so the term may be missing from every step, and then nothing trains it"
 
 
@@ -58,7 +57,7 @@ def rule(birth: Birth) -> Reason | None:
         empty = next((value for value in total.operands if 0 in value.shape), None)
         if _sums_one_squared_deviation(total):
             why = "the variance is taken over 1 value, and divides by that count minus 1."
-            return Reason("empty-reduction", "the variance of one value", why)
+            return Reason("empty-reduction", _ONE_VALUE, why)
     if empty is not None:
         why = f"the tensor has shape {list(empty.shape)}, so the average is 0 / 0: nothing was selected."
         return Reason("empty-reduction", "the mean of nothing", why)
@@ -66,7 +65,7 @@ def rule(birth: Birth) -> Reason | None:
         count = math.prod(op.operands[0].shape) // max(birth.born.size, 1)
         if count <= (correction := op.attrs.get("correction", 1)):
             why = f"{op.name} is taken over {count} value, and divides by that count minus {show(correction)}."
-            return Reason("empty-reduction", "the variance of one value", why)
+            return Reason("empty-reduction", _ONE_VALUE, why)
     if op.name == "nll_loss" and math.isnan(birth.result) and (labels := birth.array(1)) is not None:
         which = f"all {labels.size} labels"
         if labels.size and labels.min() == labels.max():
@@ -84,13 +83,11 @@ def _sums_one_squared_deviation(total: Op) -> bool:
 
 
 def advice(facts: Facts) -> Iterator[str]:
-    if "variance" in facts.finding.title:
+    if facts.finding.what == _ONE_VALUE:
         yield Deeper("Make sure of two values or more, for example by dropping a last batch of one")
     elif facts.op == "nll_loss":
         yield "Sum the loss, and divide by the number of labels that count, or by 1 if there are none"
         yield Deeper("Find out why no label is left: truncation often cuts them all off")
-    elif facts.finding.location and _STORES_AN_ENTRY.match(facts.finding.location.source or ""):
-        yield Deeper("Nothing was assigned to this entry. Keep its old value, or start it again from a random sample")
     elif not facts.finding.step:
         yield Deeper("Find out why nothing is selected, as this is the very first step: check the mask or the indices")
     else:

@@ -47,7 +47,7 @@ from whynan.fixes.advice import Facts
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, offer
 from whynan.fixes.spelling import literal
-from whynan.model.trace import Op
+from whynan.model.trace import Op, Value
 from whynan.ops.vocabulary import SOFTMAXES
 
 if TYPE_CHECKING:
@@ -57,43 +57,57 @@ _ATTENDS_TO_ALL = "a row with nothing to attend to now attends to everything, so
 
 
 def rule(birth: Birth) -> Reason | None:
+    """A softmax or attention fails on such a row itself. Written out by hand, it fails at one of three ops."""
     op, scores = birth.op, birth.array(0)
-    what = "a softmax over a row that is all -inf"
     if op.name in SOFTMAXES and scores is not None and scores.ndim:
-        rows = np.asarray(np.all(scores == -np.inf, axis=_axes(op, default=-1)))
+        rows = _masked_rows(scores, op, default=-1)
         if rows.any():
             row = f"row {show_index(first(rows))}" if rows.ndim else "the only row"
-            why = f"every score in {row} is -inf, so there is nothing to normalise. {_rows(rows)}"
-            return Reason("fully-masked", what, why.strip())
-    if op.name == "sub" and birth.at(0) == birth.at(1) == -math.inf:
-        maximum = nearest(op.inputs[1], {"max", "logsumexp", "maximum", "logaddexp"}, {"where"})
-        if maximum is not None:
-            why = f"every score in the row of {show_index(birth.index)} is -inf, so its maximum is too: -inf - -inf."
-            return Reason("fully-masked", what, why)
-    if birth.divisor == 1 and (exp := nearest(op.inputs[1], {"exp"}, {"sum"})) and exp.operands:
-        scores = birth.arrays.get(exp.operands[0])
-        if scores is not None and scores.shape == birth.born.shape and np.all(scores[birth.born] == -np.inf):
-            why = f"every score in the row of {show_index(birth.index)} is -inf, so the weights sum to 0."
-            return Reason("fully-masked", what, why)
-    if op.name == "log" and birth.at(0) == 0 and (total := nearest(op.inputs[0], {"sum"}, {"abs"})):
-        exp = nearest(total.inputs[0], {"exp"}, {"mul", "where"})
-        scores = birth.arrays.get(exp.operands[0]) if exp and exp.operands else None
-        if scores is not None and (rows := np.asarray(np.all(scores == -np.inf, axis=_axes(total, None)))).any():
-            why = f"every score in a row is -inf, so their exponentials sum to 0. {_rows(rows)}"
-            return Reason("fully-masked", "a logsumexp over a row that is all -inf", why.strip())
+            return _softmax(f"every score in {row} is -inf, so there is nothing to normalise.{_rows(rows)}")
     if op.name == "attention" and any(_has_masked_row(birth.array(i)) for i in range(len(op.inputs))):
-        return Reason("fully-masked", what, "the attention mask leaves one query with nothing to attend to.")
+        return _softmax("the attention mask leaves one query with nothing to attend to.")
+    every_score = f"every score in the row of {show_index(birth.index)} is -inf"
+    is_shift = op.name == "sub" and birth.at(0) == birth.at(1) == -math.inf
+    if is_shift and nearest(op.inputs[1], {"max", "logsumexp", "maximum", "logaddexp"}, {"where"}):
+        return _softmax(f"{every_score}, so its maximum is too: -inf - -inf.")
+    if birth.divisor == 1:
+        scores = _exponents(birth, op.inputs[1], {"sum"})
+        if scores is not None and scores.shape == birth.born.shape and np.all(scores[birth.born] == -np.inf):
+            return _softmax(f"{every_score}, so the weights sum to 0.")
+    return _log_of_sum(birth) if op.name == "log" and birth.at(0) == 0 else None
+
+
+def _softmax(why: str) -> Reason:
+    return Reason("fully-masked", "a softmax over a row that is all -inf", why)
+
+
+def _log_of_sum(birth: Birth) -> Reason | None:
+    """A logsumexp that is written out as log(sum(exp(scores)))."""
+    if total := nearest(birth.op.inputs[0], {"sum"}, {"abs"}):
+        scores = _exponents(birth, total.inputs[0], {"mul", "where"})
+        if scores is not None and (rows := _masked_rows(scores, total, default=None)).any():
+            why = f"every score in a row is -inf, so their exponentials sum to 0.{_rows(rows)}"
+            return Reason("fully-masked", "a logsumexp over a row that is all -inf", why)
     return None
 
 
-def _axes(op: Op, default: int | None) -> int | tuple[int, ...] | None:
+def _exponents(birth: Birth, value: Value | float, through: set[str]) -> Array | None:
+    """The argument of the exponential that `value` was made from, if there is one and it was kept."""
+    exp = nearest(value, {"exp"}, through)
+    return birth.arrays.get(exp.operands[0]) if exp and exp.operands else None
+
+
+def _masked_rows(scores: Array, op: Op, default: int | None) -> Array:
+    """Which rows are all -inf, along the op's axis or else the default one. None stands for every axis."""
     axis = op.attrs.get("axis", default)
-    return tuple(axis) or None if isinstance(axis, list | tuple) else axis
+    if isinstance(axis, list | tuple):
+        axis = tuple(axis) or None
+    return np.asarray(np.all(scores == -np.inf, axis=axis))
 
 
 def _rows(rows: Array) -> str:
     count = int(rows.sum())
-    return f"{count} of {rows.size} rows {'is' if count == 1 else 'are'} like that." if rows.size > 1 else ""
+    return f" {count} of {rows.size} rows {'is' if count == 1 else 'are'} like that." if rows.size > 1 else ""
 
 
 def _has_masked_row(array: Array | None) -> bool:

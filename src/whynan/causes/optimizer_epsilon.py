@@ -63,26 +63,19 @@ _DAMPS = "weights whose gradients are smaller than that then learn more slowly"
 
 
 def rule(birth: Birth) -> Reason | None:
-    op, position = birth.op, birth.divisor
+    """The update either shows its division as an op of its own, or is one fused op with an epsilon too small to count."""
+    op, dtype = birth.op, birth.value.dtype
     if op.phase != "update":
         return None
     eps = op.attrs.get("eps")
-    dtype = birth.value.dtype
-    if position is not None:
-        added = nearest(op.inputs[position], {"add"}, {"sqrt", "div", "mul", "maximum"})
-        # Only an adaptive optimizer divides each element by the root of its own running square.
-        root = op if op.name == "rsqrt" else nearest(op.inputs[position], {"sqrt"}, {"add", "div", "mul"})
-        adaptive = root is not None and not nearest(root.inputs[0], REDUCTIONS, {"add"}) and not _is_schedule(root)
-        if not (adaptive or ("optimizer" in op.attrs and eps is not None and added and not root)):
+    if birth.divisor is not None:
+        divisor = op.inputs[birth.divisor]
+        added = nearest(divisor, {"add"}, {"sqrt", "div", "mul", "maximum"})
+        if not _is_adaptive(op, divisor, added):
             return None
-        numbers = [operand for operand in (added.inputs if added else ()) if not isinstance(operand, Value)]
-        eps = numbers[0] if eps is None and numbers else eps
-    elif (
-        not (op.name == "optimizer_update" or "optimizer" in op.attrs)
-        or op.name in ELEMENTWISE
-        or birth.has_huge_operand
-        or (eps is not None and eps > float(limits(dtype).smallest_normal))
-    ):
+        if eps is None and added:
+            eps = next((operand for operand in added.inputs if not isinstance(operand, Value)), None)
+    elif not _is_fused(op) or birth.has_huge_operand or (eps or 0) > float(limits(dtype).smallest_normal):
         return None
     who = op.attrs.get("optimizer", "the update")
     why = f"{who} divides by the root of the mean squared gradient plus epsilon, and at {show_index(birth.index)} "
@@ -91,6 +84,21 @@ def rule(birth: Birth) -> Reason | None:
     else:
         why += "both are 0: epsilon is 0." if eps == 0 else f"that sum is exactly 0 in {dtype}."
     return Reason("optimizer-epsilon", "the optimizer's division by 0", why)
+
+
+def _is_fused(op: Op) -> bool:
+    return (op.name == "optimizer_update" or "optimizer" in op.attrs) and op.name not in ELEMENTWISE
+
+
+def _is_adaptive(division: Op, divisor: Value | float, added: Op | None) -> bool:
+    """Whether each element is divided by the root of its own running square, as only an adaptive optimizer does.
+
+    With no root in sight, it takes a library's optimizer that has an epsilon, and an addition in the divisor.
+    """
+    root = division if division.name == "rsqrt" else nearest(divisor, {"sqrt"}, {"add", "div", "mul"})
+    if root is None:
+        return "optimizer" in division.attrs and division.attrs.get("eps") is not None and added is not None
+    return not nearest(root.inputs[0], REDUCTIONS, {"add"}) and not _is_schedule(root)
 
 
 def _is_schedule(root: Op) -> bool:

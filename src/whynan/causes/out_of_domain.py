@@ -53,6 +53,7 @@ _DISTRIBUTION = re.compile("(log)?(pdf|pmf|cdf|sf)")
 
 
 def rule(birth: Birth) -> Reason | None:
+    """An elementwise op's domain is in its row of the op table. A few other ops have a rule of their own."""
     name, spec, argument = birth.op.name, birth.spec, birth.argument
     if argument is not None and _is_outside(spec, argument):
         if name == "pow":
@@ -60,33 +61,47 @@ def rule(birth: Birth) -> Reason | None:
             return Reason("out-of-domain", f"({show(argument)}) ** {show(birth.at(1) or 0)}", why, 0)
         why = f"{birth.element(spec.operand)} is {show(argument)}, and {name} needs a value {spec.needs}."
         return Reason("out-of-domain", f"{name}({show(argument)})", why, spec.operand)
-    if name == "index" and "extent" in birth.op.attrs and (indices := birth.array(1)) is not None and indices.size:
-        extents = np.asarray(birth.op.attrs["extent"])
-        beyond = (indices >= extents) | (indices < -extents)
-        if beyond.any():
-            position_at = first(beyond)
-            index, extent = (
-                np.broadcast_to(indices, beyond.shape)[position_at],
-                np.broadcast_to(extents, beyond.shape)[position_at],
-            )
-            why = f"index {index} is outside an axis of length {extent}, and such a read is filled with NaN."
-            return Reason("out-of-domain", "an index that is out of range", why)
-    variance = birth.array(len(birth.op.inputs) - 1) if name == "batch_norm" else None
-    source = birth.op.operands[-1].source if variance is not None else None
+    if name == "index":
+        return _index_out_of_range(birth)
+    if name == "batch_norm":
+        return _negative_variance(birth)
+    if _DISTRIBUTION.fullmatch(name) and math.isnan(birth.result):
+        return _parameter_not_positive(birth)
+    if name in ("logdet", "cholesky") and math.isnan(birth.result):
+        return Reason("out-of-domain", f"{name} of a matrix outside its domain", _spectrum(birth))
+    return None
+
+
+def _index_out_of_range(birth: Birth) -> Reason | None:
+    """JAX cannot raise in compiled code, so it fills such a read with NaN."""
+    indices = birth.array(1)
+    if indices is None or "extent" not in birth.op.attrs:
+        return None
+    indices, extents = np.broadcast_arrays(indices, birth.op.attrs["extent"])
+    beyond = (indices >= extents) | (indices < -extents)
+    if not beyond.any():
+        return None
+    at = first(beyond)
+    why = f"index {indices[at]} is outside an axis of length {extents[at]}, and such a read is filled with NaN."
+    return Reason("out-of-domain", "an index that is out of range", why)
+
+
+def _negative_variance(birth: Birth) -> Reason | None:
+    variance, source = birth.array(-1), birth.op.operands[-1].source
     if variance is not None and source and source.role == "buffer" and (variance < 0).any():
         why = f"the running variance `{source.name}` holds {show(float(variance.min()))}, which has no square root."
         return Reason("out-of-domain", "a negative variance", why)
-    if _DISTRIBUTION.fullmatch(name) and math.isnan(birth.result):
-        numbers = [
-            scalar(a.flat[0])
-            for i in range(1, len(birth.op.inputs))
-            if (a := birth.array(i)) is not None and a.size == 1
-        ]
-        if (wrong := next((number for number in reversed(numbers) if number <= 0), None)) is not None:
+    return None
+
+
+def _parameter_not_positive(birth: Birth) -> Reason | None:
+    """The densities of SciPy and JAX answer with NaN for a scale or a shape that is not above 0."""
+    name = birth.op.name
+    for position in reversed(range(1, len(birth.op.inputs))):
+        array = birth.array(position)
+        if array is not None and array.size == 1 and (wrong := scalar(array.flat[0])) <= 0:
             why = f"{name} was given {show(wrong)}, and answers with NaN unless its scale and shapes are above 0."
             return Reason("out-of-domain", f"{name} with a parameter of {show(wrong)}", why)
-    if name in ("logdet", "cholesky") and math.isnan(birth.result):
-        return Reason("out-of-domain", f"{name} of a matrix outside its domain", _spectrum(birth))
     return None
 
 

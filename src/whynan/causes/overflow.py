@@ -55,14 +55,14 @@ def rule(birth: Birth) -> Reason | None:
         if op.name in EXPONENTIALS and birth.spec.overflow:
             limit = birth.spec.overflow(room)
             why = f"{birth.element(0)} is {show(argument)}, and in {dtype} {op.name} overflows past about {limit:.1f}."
-            return Reason("overflow", f"{op.name}({show(argument)})", why, 0)
+            return Reason("overflow", f"{op.name}({show(argument)})", why, 0, may_be_rounding=False)
         values = [value for i in range(len(op.inputs)) if (value := birth.at(i)) is not None]
         largest = max(range(len(values)), key=lambda i: abs(values[i]))
         if op.name == "cast":
             why = f"{birth.element(0)} is {show(argument)}, and {ceiling}."
-            return Reason("overflow", f"a cast to {dtype}", why, 0)
+            return Reason("overflow", f"a cast to {dtype}", why, 0, may_be_rounding=False)
         why = f"{op.name} of {' and '.join(map(show, values))} is too large: {ceiling}."
-        return Reason("overflow", f"an overflow in {op.name}", why, largest)
+        return Reason("overflow", f"an overflow in {op.name}", why, largest, may_be_rounding=False)
     if birth.has_huge_operand or op.name == "prod":
         reach = f"the operands of {op.name} reach {' and '.join(map(show, birth.peaks[:3]))}"
         return Reason("overflow", f"an overflow in {op.name}", f"{reach}, and {ceiling}.")

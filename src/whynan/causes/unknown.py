@@ -15,9 +15,15 @@ failing hardware.
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.numbers import show
+from whynan.analysis.outside import extent_of, kind_of
 from whynan.causes import Cause
+
+if TYPE_CHECKING:
+    from whynan.model.trace import Array
 
 
 def rule(birth: Birth) -> Reason:
@@ -28,6 +34,12 @@ def rule(birth: Birth) -> Reason:
             "the kernel is faulty, or those were not the real operands, so they are not shown."
         )
     return Reason("unknown", birth.op.name, why)
+
+
+def left_out(array: Array, born: Array) -> Reason:
+    """For a value out of a call that the trace leaves out, as a model's is while the run goes on."""
+    why = f"the model's output was not finite: {extent_of(array, born)}. whynan did not look inside the model."
+    return Reason("unknown", f"{kind_of(array, born)} from inside the model", why)
 
 
 CAUSE = Cause(rank=1000, rule=rule, may_end_growth=True, is_in_mathematics=False)

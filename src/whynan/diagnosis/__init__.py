@@ -10,7 +10,7 @@ from whynan.analysis.draft import Draft
 from whynan.analysis.growth import find_growth, trend
 from whynan.analysis.numbers import Taint, show
 from whynan.analysis.runs import Survey, survey
-from whynan.causes import divergence
+from whynan.causes import divergence, named, overflow
 from whynan.diagnosis.conclusion import conclude
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Finding
@@ -19,11 +19,14 @@ from whynan.model.trace import Trace
 
 # A NaN in the loss explains those in the gradients, and so on.
 _SYMPTOM_ORDER = ("loss", "output", "exception", "gradient", "weight")
-_END_OF_GROWTH = ("overflow", "unknown", "backend-fault")
 
 
 def diagnose(trace: Trace, seen: Finding, history: History) -> Diagnosis:
-    """`seen` is what the live run showed. It stands, with a note, if the replay shows nothing."""
+    """Find where the step's non-finite value was born, and why.
+
+    `seen` is the coarse finding that the live run gave. It stands, with a note, if the replay shows no fault or
+    the time runs out.
+    """
     with np.errstate(all="ignore"):
         state = survey(trace)
         shown = [symptom for symptom in trace.symptoms if state.shows(symptom)]
@@ -43,16 +46,17 @@ def diagnose(trace: Trace, seen: Finding, history: History) -> Diagnosis:
     finding.rank = seen.rank
     finding.notes += seen.notes
     source = diagnosis.born.source if diagnosis.born else None
-    unexplained_weights = finding.cause == "bad-weights" and source is not None and source.location is None
-    _add_history(finding, history, trace.step, may_be_divergence=finding.cause in _END_OF_GROWTH or unexplained_weights)
-    if scale and finding.cause in ("divergence", "overflow"):
+    cause = named(finding.cause)
+    unexplained_weights = cause.came_with_weights and source is not None and source.location is None
+    _add_history(finding, history, trace.step, may_be_divergence=cause.may_end_growth or unexplained_weights)
+    if scale and named(finding.cause) in (divergence.CAUSE, overflow.CAUSE):
         finding.notes.append(f"the data reaches {show(scale)}, far from the scale of about 1 that most models expect.")
     return diagnosis
 
 
 def without_replay(seen: Finding, history: History) -> Finding:
     """What the history alone can tell."""
-    _add_history(seen, history, seen.step or 0, may_be_divergence=seen.cause == "unknown")
+    _add_history(seen, history, seen.step or 0, may_be_divergence=not seen.is_explained)
     return seen
 
 
@@ -80,11 +84,12 @@ def _no_fault_in_replay(error: str | None, known_difference: str | None) -> str:
 
 
 def _add_history(finding: Finding, history: History, step: int, may_be_divergence: bool) -> None:
-    growth = find_growth(history, step)
+    """Add the trend. If the run was growing, that becomes the cause where it may, and otherwise a note."""
+    growth, cause = find_growth(history, step), named(finding.cause)
     finding.trend = trend(history, growth)
     if growth and may_be_divergence:
         divergence.rewrite(finding, growth)
         changes = changes_near(history, growth.onset, growth.took_off)
         finding.changes = [f"in step {change.step}, {change.what}" for change in changes]
-    elif growth and finding.cause not in ("bad-input", "divergence"):
+    elif growth and not (cause.came_with_data or cause.is_growth):
         finding.notes.append(f"the run was also diverging: {growth.sentence}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,14 +12,18 @@ from whynan.analysis import evidence, outside
 from whynan.analysis.birth import Reason
 from whynan.analysis.draft import Draft
 from whynan.analysis.numbers import Taint
-from whynan.causes import bad_input, bad_weights, fully_masked
+from whynan.causes import bad_input, bad_weights, fully_masked, named, unknown
 from whynan.causes.masked_branch import behind_a_mask
 from whynan.diagnosis import births
 from whynan.model.finding import Finding, Location, Related
-from whynan.model.trace import Op, Value
+from whynan.model.trace import Op, Source, Value
+
+if TYPE_CHECKING:
+    from whynan.model.trace import Array
 
 
 def written_into_the_data(draft: Draft, root: Value) -> Reason:
+    """Explain a NaN or an infinity that the program wrote out as a number, and then computed with as data."""
     use = outside.first_use(draft.path[1:])
     assert use is not None
     batch = next(value for value in reversed(draft.path) if value in use.operands)
@@ -35,18 +40,23 @@ def written_into_the_data(draft: Draft, root: Value) -> Reason:
 
 
 def from_outside(draft: Draft) -> Reason:
+    """Explain a value that no op of the step made. Its first use gets the blame, unless its maker was seen."""
     value, born = draft.blame.value, draft.blame.born
-    source = value.source
+    source, array = value.source, draft.arrays[value]
     assert source is not None and born is not None
     made_nan = draft.first_nan()
     if draft.seen.taints[value] is Taint.MINUS and made_nan.producer and made_nan in draft.arrays:
         birth = draft.birth(made_nan, np.isnan(draft.arrays[made_nan]))
         if fully_masked.rule(birth):
             return births.from_op(draft, birth)
+    if source.role == "output":
+        draft.show_elements(value, born)
+        draft.finding.location = source.location
+        return unknown.left_out(array, born)
     if source.role in ("data", "constant"):
-        reason = bad_input.arrived(source.name, draft.arrays[value], born)
+        reason = bad_input.arrived(source.name, array, born)
     else:
-        reason = bad_weights.arrived(value, draft.arrays[value], born)
+        reason = bad_weights.arrived(value, array, born)
     if masked := behind_a_mask(draft, value, reason.why):
         return masked
     use = outside.first_use(draft.path)
@@ -56,23 +66,27 @@ def from_outside(draft: Draft) -> Reason:
         draft.point_at(setter, "input")
         draft.show_elements(value, born)
         draft.relate("it is first used", use or setter)
-        return bad_weights.loaded(setter.attrs["sets"], draft.arrays[value], born)
+        return bad_weights.loaded(setter.attrs["sets"], array, born)
+    _point_at_arrival(draft, source, born, use)
+    return _adopt(draft, source.origin, use) if source.origin else reason
+
+
+def _point_at_arrival(draft: Draft, source: Source, born: Array, use: Op | None) -> None:
+    """Blame the line that made the value if that is known, and otherwise its first use."""
+    finding, value = draft.finding, draft.blame.value
     if use:
         draft.point_at(use.forward or use, "input")
-    draft.finding.phase = "input"
+    finding.phase = "input"
     draft.show_elements(value, born, "in what it reads")
     batch = next((v for v in draft.path if use and v in use.operands and v in draft.arrays), value)
-    draft.finding.samples = evidence.samples(draft.trace, batch, ~np.isfinite(draft.arrays[batch]))
-    if source.origin:
-        return _adopt(draft, source.origin, use)
-    if source.set_at and source.set_at != draft.finding.location:
-        draft.finding.related.append(Related("it is already in the data", source.set_at))
+    finding.samples = evidence.samples(draft.trace, batch, ~np.isfinite(draft.arrays[batch]))
+    if source.set_at and source.set_at != finding.location:
+        finding.related.append(Related("it is already in the data", source.set_at))
     if source.location:
-        draft.finding.location, draft.finding.library = source.location, None
-        draft.finding.label = evidence.label(draft.arrays[value], born)
+        finding.location, finding.library = source.location, None
+        finding.label = evidence.label(draft.arrays[value], born)
         if use:
             draft.relate("it is first used", use)
-    return reason
 
 
 def _adopt(draft: Draft, origin: Finding, use: Op | None) -> Reason:
@@ -80,7 +94,7 @@ def _adopt(draft: Draft, origin: Finding, use: Op | None) -> Reason:
     origin = copy.deepcopy(origin)
     for name in ("phase", "op", "location", "library", "module", "label", "operands", "elements", "related"):
         setattr(draft.finding, name, getattr(origin, name))
-    if origin.cause not in ("bad-input", "bad-weights") and origin.step is not None:
+    if not named(origin.cause).came_from_outside and origin.step is not None:
         draft.finding.step = origin.step
     if use:
         draft.relate(f"it is used in step {draft.trace.step}", use)

@@ -15,6 +15,7 @@ from whynan.ops import known_faults
 
 
 def conclude(draft: Draft) -> Diagnosis:
+    """Choose the reason by where the guilty value came from, and complete the finding."""
     value = draft.blame.value
     if draft.blame.born is None and value.producer is not None and not draft.is_deliberate(value):
         draft.blame = Blame(value, ~np.isfinite(draft.arrays[value]))
@@ -40,6 +41,7 @@ def conclude(draft: Draft) -> Diagnosis:
 
 
 def _note_lossy_kernel(draft: Draft) -> None:
+    """Say so if a kernel on the path turned the NaN into something else."""
     changed = (v.producer for v in draft.path if v.producer and v in draft.seen.taints)
     op = draft.blame.lost_by or next((op for op in changed if loses_nan(op, draft.seen)), None)
     if op is not None:

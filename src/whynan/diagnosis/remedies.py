@@ -24,13 +24,15 @@ def propose(diagnosis: Diagnosis) -> list[Fix]:
             *([best.fix] if best else []),
             *failed,
         ]
-    if _came_from_outside(diagnosis) and diagnosis.finding.cause == "bad-input" and not best.exact:
+    if _came_from_outside(diagnosis) and causes.named(diagnosis.finding.cause).came_with_data and not best.exact:
         return [*advise(diagnosis)[:1], best.fix, *failed]
     return [best.fix, *([] if best.exact else advise(diagnosis, patched=True)), *failed]
 
 
 def _came_from_outside(diagnosis: Diagnosis) -> bool:
-    says_more = diagnosis.finding.cause in ("fully-masked", "inf-arithmetic", "divergence", "backend-fault", "unknown")
+    """Whether the value was handed to the step, and the cause has nothing better to offer than replacing it."""
+    cause = causes.named(diagnosis.finding.cause)
+    says_more = cause.has_deliberate_infinity or cause.is_growth or not cause.is_in_mathematics
     return diagnosis.born is not None and diagnosis.born.producer is None and not says_more
 
 
