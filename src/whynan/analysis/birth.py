@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whynan.analysis.numbers import Index, broadcast_index, first, is_float, limits, peak, scalar, show_index
-from whynan.model.finding import Location
 from whynan.model.trace import Op, Value
 from whynan.ops.spec import Kind, OpSpec
 from whynan.ops.table import power, spec_of
 from whynan.ops.vocabulary import ELEMENTWISE
+from whynan.source.syntax import expression_at
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -162,21 +162,6 @@ def place(op: Op, beside: Op | None = None) -> str:
     if beside and beside.location and beside.location.file != op.location.file:
         return f" at {op.location.file}:{op.location.line}"
     return f" on line {op.location.line}"
-
-
-def expression_at(location: Location | None) -> ast.AST | None:
-    """The syntax of the underlined span."""
-    if location is None or location.source is None or location.column is None or location.end_column is None:
-        return None
-    last_line_start = location.source.rfind("\n") + 1
-    text = location.source[location.column : last_line_start + location.end_column]
-    for candidate in (f"({text})", text):
-        try:
-            statement = ast.parse(candidate).body[0]
-        except (SyntaxError, ValueError, IndexError):
-            continue
-        return statement.value if isinstance(statement, ast.Expr) else statement
-    return None
 
 
 def written_operands(op: Op) -> list[str]:

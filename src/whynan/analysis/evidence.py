@@ -119,7 +119,13 @@ def hops(path: list[Value], seen: Survey) -> list[Hop]:
     return found[:4]
 
 
-_NOUNS = {"loss": "loss", "gradient": "gradient", "weight": "weight tensor", "output": "output", "exception": "program's error"}
+_NOUNS = {
+    "loss": "loss",
+    "gradient": "gradient",
+    "weight": "weight tensor",
+    "output": "output",
+    "exception": "program's error",
+}
 
 
 def reached(trace: Trace, seen: Survey) -> str:

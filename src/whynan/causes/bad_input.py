@@ -41,7 +41,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whynan.analysis.birth import Birth, Reason, expression_at
+from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.numbers import listed
 from whynan.analysis.outside import extent_of, kind_of
 from whynan.causes import Cause
@@ -49,6 +49,7 @@ from whynan.fixes import at_blamed_site, guards, syntax, windows
 from whynan.fixes.advice import Deeper, Facts
 from whynan.model.finding import MADE
 from whynan.ops.vocabulary import BATCH
+from whynan.source.syntax import expression_at
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array

@@ -63,7 +63,7 @@ _DAMPS = "weights whose gradients are smaller than that then learn more slowly"
 
 
 def rule(birth: Birth) -> Reason | None:
-    """The update either shows its division as an op of its own, or is one fused op with an epsilon too small to count."""
+    """The update has its division as an op of its own, or is one fused op with an epsilon too small to count."""
     op, dtype = birth.op, birth.value.dtype
     if op.phase != "update":
         return None

@@ -23,7 +23,7 @@ from whynan.explain.readings import (
     bare_readings,
     named_readings,
 )
-from whynan.explain.tables import Table, find_table
+from whynan.explain.tables import TableLayout, find_table
 from whynan.explain.values import Reading
 from whynan.model.history import History, StepStats
 
@@ -77,7 +77,7 @@ class Curve:
 class CurveReader:
     def __init__(self) -> None:
         self.curves: dict[str, Curve] = {}
-        self._table: Table | None = None
+        self._table: TableLayout | None = None
         self._unnamed: Callable[[bytes], Iterable[Reading]] | None = None
         self._words: tuple[bytes, ...] = (LOSS, *OTHER_WORDS, *VAGUE_WORDS)
         self._bytes_read = 0

@@ -14,6 +14,7 @@ _UNLISTED = 0.05
 
 
 def promote(match: Match, *causes: str) -> None:
+    """Move these causes to the front, or add them there."""
     match.causes = [*causes, *(cause for cause in match.causes if cause not in causes)]
 
 

@@ -96,6 +96,7 @@ _PLACE = "The log shows when the value was printed. It may have been born many o
 
 
 def main_loss(curves: Iterable[Curve]) -> Curve | None:
+    """The curve that is most likely the training loss itself, and not one of its terms."""
     losses = [curve for curve in curves if curve.name != GRADIENT and curve.last is not None]
     return min(losses, key=_precedence, default=None)
 
@@ -110,38 +111,57 @@ def judge(curves: dict[str, Curve]) -> Match | None:
     losses = [curve for curve in curves.values() if curve.name != GRADIENT]
     broken = [(curve, found) for curve in losses if (found := curve.first_break or _lasting_blank(curve))]
     broken.sort(key=lambda item: (is_evaluation(item[0].name), item[1].line, _precedence(item[0])))
-    gradient, main = curves.get(GRADIENT), main_loss(losses)
-    if not broken or is_evaluation(broken[0][0].name):
-        hidden = main is not None and main.last == 0
-        if gradient and gradient.streak and gradient.streak.value is not None:
-            has_recovered = gradient.first_break is not gradient.streak
-            if hidden or broken or not has_recovered or gradient.streak_length >= _LASTING:
-                return _gradient_match(gradient.streak, main, hidden)
-        elif main and main.zeros and _hides_nan(main, gradient, bool(broken)):
-            match = _match("loss-zero", main.zeros, _without_zeros(as_loss(main)))
-            if not match.loss or not match.loss.values:
-                match.notes.append("It is 0 from the start, as it is when no batch has a label other than -100.")
-                promote(match, "empty-reduction")
-            return match
+    gradient = curves.get(GRADIENT)
+    training_broke = broken and not is_evaluation(broken[0][0].name)
+    if not training_broke and (hidden := _behind_a_finite_loss(main_loss(losses), gradient, bool(broken))):
+        return hidden
     if not broken:
         return None
     curve, found = broken[0]
     loss = as_loss(curve)
-    trained = any(not is_evaluation(other.name) for other in losses)
-    match = _match(_kind(curve, found, loss.values, trained), found, loss)
+    trained = [other for other in losses if not is_evaluation(other.name)]
+    match = _match(_kind(curve, found, loss.values, bool(trained)), found, loss)
     _weigh(match, found, loss.values)
-    if gradient and gradient.streak and loss.lines and gradient.streak.line <= loss.lines[-1] and match.kind != GROWTH:
+    if gradient and match.kind != GROWTH:
+        _weigh_gradient(match, gradient, loss)
+    _note_sound_values(match, curve, trained)
+    return match
+
+
+def _behind_a_finite_loss(main: Curve | None, gradient: Curve | None, evaluation_broke: bool) -> Match | None:
+    """The match for a run whose training loss looks finite: its gradient norm broke, or its zeros stand for NaN."""
+    if gradient and gradient.streak and gradient.streak.value is not None:
+        hidden = main is not None and main.last == 0
+        has_recovered = gradient.first_break is not gradient.streak
+        if hidden or evaluation_broke or not has_recovered or gradient.streak_length >= _LASTING:
+            return _gradient_match(gradient.streak, main, hidden)
+    elif main and main.zeros and _hides_nan(main, gradient, evaluation_broke):
+        loss = _without_zeros(as_loss(main))
+        match = _match("loss-zero", main.zeros, loss)
+        if not loss.values:
+            match.notes.append("It is 0 from the start, as it is when no batch has a label other than -100.")
+            promote(match, "empty-reduction")
+        return match
+    return None
+
+
+def _weigh_gradient(match: Match, gradient: Curve, loss: Loss) -> None:
+    """Reorder the causes by what the gradient norm did before the loss broke."""
+    if gradient.streak and loss.lines and gradient.streak.line <= loss.lines[-1]:
         match.notes.append(f"The gradient norm broke first, on line {gradient.streak.line}: suspect the backward pass.")
         promote(match, "singular-gradient", "masked-branch")
-    if gradient and match.kind != GROWTH and grew(norms := as_loss(gradient, before=found.line).values):
+    if grew(norms := as_loss(gradient, before=match.line).values):
         match.notes.append(f"The gradient norm grew to {norms[-1]:.3g} before it.")
         promote(match, "divergence")
-    sound = [other.name for other in losses if not is_evaluation(other.name) and found.line in dict(other.points)]
-    if sound := [name for name in sound if name != curve.name and match.kind != "evaluation-loss"]:
+
+
+def _note_sound_values(match: Match, curve: Curve, trained: list[Curve]) -> None:
+    """Mention the training losses that are finite on the match's line, and the curve's own finite values after it."""
+    sound = [other.name for other in trained if other is not curve and match.line in dict(other.points)]
+    if sound and match.kind != "evaluation-loss":
         match.notes.append(f"Still finite on that line: {', '.join(sound[:5])}. Start with the terms that are not.")
-    if curve.streak and curve.first_break and curve.streak.line > found.line:
+    if curve.streak and curve.first_break and curve.streak.line > match.line:
         match.notes.append(f"Finite values follow, but the log ends on non-finite ones, from line {curve.streak.line}.")
-    return match
 
 
 def grew(values: list[float]) -> bool:
@@ -184,6 +204,7 @@ def _step(found: Break) -> int:
 
 
 def _weigh(match: Match, found: Break, values: list[float]) -> None:
+    """Reorder the causes by the bad value itself, and by the finite `values` before it."""
     if found.value is None:
         match.notes.append("The values are blank from here on. pandas and many JSON writers save NaN that way.")
     if match.kind == "loss-sudden" and 0 <= statistics.median(values[-3:]) < values[0] / 5:

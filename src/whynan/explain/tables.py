@@ -25,7 +25,9 @@ _ROWS_TO_CONFIRM = 50
 
 
 @dataclass
-class Table:
+class TableLayout:
+    """The layout of a table in a log. `columns` has the name of each column that is read."""
+
     delimiter: bytes | None
     columns: dict[int, str]
     width: int
@@ -57,7 +59,7 @@ class Table:
         return form == self.counter_form or (not form and any(map(_NUMBER.fullmatch, cells)))
 
 
-def find_table(text: bytes) -> tuple[Table, int] | None:
+def find_table(text: bytes) -> tuple[TableLayout, int] | None:
     """The first table with a loss column, and the offset where its rows start."""
     end, tried = 0, Counter[bytes]()
     for _ in range(200):  # a header comes before the loss has been named that often
@@ -79,25 +81,30 @@ def find_table(text: bytes) -> tuple[Table, int] | None:
     return None
 
 
-def _table(header: bytes, delimiter: bytes | None) -> Table | None:
+def _table(header: bytes, delimiter: bytes | None) -> TableLayout | None:
+    """The table that this line would head, if it were split by `delimiter`."""
     header = header.removeprefix(b"# ")  # as np.savetxt writes it
     cells = _split(header, delimiter)
     if cells == [b"wall time", b"step", b"value"]:  # TensorBoard's download
-        return Table(delimiter, {2: "value"}, 3, 1)
-    losses = {
-        index: decode(cell)
-        for index, cell in enumerate(cells)
-        if _LOSS_WORD.search(cell) and len(cell.split()) <= 4 and is_loss(decode(cell)) and b"," not in cell
-    }
-    if any(LOSS in cells[index] for index in losses):
-        losses = {index: name for index, name in losses.items() if "loss" in name}
+        return TableLayout(delimiter, {2: "value"}, 3, 1)
+    losses = _loss_columns(cells)
     counter = next((i for i, cell in enumerate(cells) if _COUNTER_NAME.search(cell) and i not in losses), None)
     if not losses or (len(cells) == 1) != (delimiter is None and header.strip().strip(b'"') == cells[0].strip(b'"')):
         return None
     if delimiter is None and len(cells) > 1 and counter is None and len(losses) < 2:
         return None  # a sentence
     gradients = {index: GRADIENT for index, cell in enumerate(cells) if _GRADIENT_NAME.search(cell)}
-    return Table(delimiter, losses | dict(list(gradients.items())[:1]), len(cells), counter)
+    return TableLayout(delimiter, losses | dict(list(gradients.items())[:1]), len(cells), counter)
+
+
+def _loss_columns(cells: list[bytes]) -> dict[int, str]:
+    """The names of the losses by column. Words such as "cost" count only if no column says "loss"."""
+    losses = {
+        index: decode(cell)
+        for index, cell in enumerate(cells)
+        if _LOSS_WORD.search(cell) and len(cell.split()) <= 4 and is_loss(decode(cell)) and b"," not in cell
+    }
+    return {index: name for index, name in losses.items() if LOSS in cells[index]} or losses
 
 
 def _split(line: bytes, delimiter: bytes | None) -> list[bytes]:

@@ -60,7 +60,10 @@ class Stack(NamedTuple):
 
 
 def read_stack(before: bytes, after: bytes, *, raised: bool) -> Stack:
-    """`after` starts with the message's line. Only a message that was `raised` can have a traceback."""
+    """Find the user's own line for a message, from the log `before` its line and from there on.
+
+    A warning or an assert names the place on its own line. Only a message that was `raised` can have a traceback.
+    """
     earlier, later = _lines(before), _lines(after) or [""]
     if match := _ON_THE_LINE.search(" ".join(later[: 2 if "isnan" in later[0] else 1])):
         frame = Frame(0, Location(match["file"], int(match["line"])), "")
@@ -72,12 +75,16 @@ def read_stack(before: bytes, after: bytes, *, raised: bool) -> Stack:
         earlier, later = (
             [line for line in lines if rank[0] in line or not _RANK.search(line)] for lines in (earlier, later)
         )
-    lines = earlier + later
+    return _from_tracebacks(earlier + later, len(earlier))
+
+
+def _from_tracebacks(lines: list[str], row: int) -> Stack:
+    """Choose among the stacks round the message in `row`: where the op was made, the error's own, or the next one."""
     stacks = _stacks(lines)
-    own = [stack for stack in stacks if stack[0].row < len(earlier) <= stack[-1].row + _MAX_GAP][-1:]
-    following = [stack for stack in stacks if len(earlier) <= stack[0].row <= len(earlier) + _MAX_GAP][:1]
+    own = [stack for stack in stacks if stack[0].row < row <= stack[-1].row + _MAX_GAP][-1:]
+    following = [stack for stack in stacks if row <= stack[0].row <= row + _MAX_GAP][:1]
     made_at = [stack for stack in stacks if any(map(_MADE_AT.search, lines[: stack[0].row][-2:]))]
-    made_at.sort(key=lambda stack: abs(stack[0].row - len(earlier)))
+    made_at.sort(key=lambda stack: abs(stack[0].row - row))
     raised_at = _with_source(own[0][-1], lines) if own else None
     for stack in made_at[:1] + own + following:
         if frames := [frame for frame in stack if frame.is_users]:

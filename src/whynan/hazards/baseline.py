@@ -80,7 +80,7 @@ def batch_among(inputs: dict[Value, Array], earlier: Container[bytes]) -> dict[V
 
 
 class Baseline:
-    """Raises `ReplayError` if the step cannot be run."""
+    """What a changed step is compared with. Making one runs the step once, and raises `ReplayError` if that fails."""
 
     def __init__(self, trace: Trace, batch: dict[Value, Array]) -> None:
         self.trace, self.batch = trace, batch

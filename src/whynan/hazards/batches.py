@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan.analysis.birth import expression_at, place
+from whynan.analysis.birth import place
 from whynan.analysis.graph import ancestors
 from whynan.analysis.numbers import is_float, show
+from whynan.causes import empty_reduction
 from whynan.hazards.baseline import Baseline, is_weight
-from whynan.hazards.changes import Change, single
-from whynan.hazards.suspects import Risk, Suspect
+from whynan.hazards.perturbation import Perturbation, single
+from whynan.hazards.suspects import Risk, RiskyOp
 from whynan.model.trace import Op, Value
 from whynan.ops.spec import SIGNED_UNIT
 from whynan.ops.table import spec_of
 from whynan.ops.vocabulary import MOVES
+from whynan.source.syntax import expression_at
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -42,6 +44,8 @@ class DataFacts:
 
 
 class Batches:
+    """Proposes changes to the batch of a sound step."""
+
     def __init__(self, baseline: Baseline, data: DataFacts) -> None:
         self._baseline, self._batch, self._names, self._data = baseline, baseline.batch, data.names, data
 
@@ -50,78 +54,85 @@ class Batches:
         found = [one for one in ancestors([value], self._baseline.from_batch.__contains__) if one in self._batch]
         return ([one for one in found if one not in self._baseline.pieces] or found)[:_MAX_INPUTS]
 
-    def degenerate(self, suspect: Suspect) -> Iterator[Change]:
+    def degenerate(self, suspect: RiskyOp) -> Iterator[Perturbation]:
+        """The odd batches that could make this op fail, the likeliest first."""
         inputs, risk = self._behind(suspect.operand), suspect.risk
         if risk is Risk.MISSING:
-            yield from map(self._missing, (value for value in inputs[:1] if is_float(value.dtype)))
-        if risk in (Risk.MISSING, Risk.OVERFLOW, Risk.NARROW):
-            return
-        all_zero = (self._all_zero(value, suspect) for value in inputs if self._can_be_all_zero(value, suspect))
-        if risk is Risk.EMPTY:
-            yield from all_zero
-        blanks = [self._blank([value]) for value in inputs] + ([self._blank(inputs)] if len(inputs) > 1 else [])
-        if risk is Risk.MASKED:
-            yield from (replace(blank, is_doubtful=self._is_mask_proven(suspect)) for blank in blanks)
-            return
+            yield from (self._missing(value) for value in inputs[:1] if is_float(value.dtype))
+        elif risk is Risk.MASKED:
+            yield from self._blanks(inputs, is_doubtful=self._is_mask_proven(suspect))
+        elif risk not in (Risk.OVERFLOW, Risk.NARROW):
+            all_zero = (self._all_zero(value, suspect) for value in inputs if self._can_be_all_zero(value, suspect))
+            if risk is Risk.EMPTY:
+                yield from all_zero
+            yield from self._without_variety(suspect, inputs)
+            yield from all_zero  # unless they came first
+            if risk is Risk.EDGE:
+                yield from map(self._at_one, filter(self._is_fraction, inputs))
+            if spec_of(suspect.op.name).domain == SIGNED_UNIT or suspect.op.name == "acosh":
+                yield from self._perfect_fits(suspect, inputs)
+
+    def _without_variety(self, suspect: RiskyOp, inputs: list[Value]) -> Iterator[Perturbation]:
+        """The batches in which a length, a distance or a spread is 0."""
         if suspect.op.name in ("var", "std") and self._data.batch_of_one and inputs:
             yield self._first_sample(self._data.batch_of_one)
         is_doubtful = _is_in_a_librarys_layer(suspect.op) and not self._data.is_partly_read
-        yield from (replace(blank, is_doubtful=is_doubtful) for blank in blanks)
+        yield from self._blanks(inputs, is_doubtful=is_doubtful)
         if inputs and all(len(self._baseline.samples(value)) > 1 for value in inputs):
             yield self._duplicate(inputs)
         yield from (self._twin(*pair) for pair in itertools.combinations(inputs, 2) if _are_alike(*pair))
         yield from (self._constant_column(value) for value in inputs if len(value.shape) == 2 and value.shape[1] > 1)
-        yield from all_zero
-        if risk is Risk.EDGE:
-            yield from (self._at_one(value) for value in inputs if self._is_fraction(value))
-        if spec_of(suspect.op.name).domain == SIGNED_UNIT or suspect.op.name == "acosh":
-            yield from self._perfect_fits(suspect, inputs)
 
-    def outliers(self, suspect: Suspect) -> Iterator[Change]:
+    def _blanks(self, inputs: list[Value], is_doubtful: bool) -> Iterator[Perturbation]:
+        """A first sample of zeros: in each input by itself, and then in all at once."""
+        for values in [[value] for value in inputs] + [inputs] * (len(inputs) > 1):
+            yield replace(self._blank(values), is_doubtful=is_doubtful)
+
+    def outliers(self, suspect: RiskyOp) -> Iterator[Perturbation]:
         for value in self._behind(suspect.operand):
             if is_float(value.dtype) and self._baseline.peak(value) > 1:
                 yield self._outlier(value)
 
-    def _is_mask_proven(self, suspect: Suspect) -> bool:
+    def _is_mask_proven(self, suspect: RiskyOp) -> bool:
         """It already hides more of one sample than of another, and whatever data there is leaves each something."""
         hidden = np.isinf(self._baseline.arrays(suspect.operand)[0])
         size = self._baseline.size if self._baseline.size and hidden.size % self._baseline.size == 0 else len(hidden)
         samples = hidden.reshape(size, -1)
         return bool((samples != samples[0]).any()) and not self._data.is_partly_read
 
-    def _first_sample(self, condition: str) -> Change:
+    def _first_sample(self, condition: str) -> Perturbation:
         arrays = {value: array[:1] for value, array in self._batch.items()}
         change = single("one sample", arrays, "its first sample alone", condition)
-        return replace(change, reshapes=True, cause="empty-reduction")
+        return replace(change, reshapes=True, cause=empty_reduction.CAUSE)
 
     def _with(self, value: Value, index: Any, contents: Any) -> Array:
         array = self._batch[value].copy()
         array[index] = contents
         return array
 
-    def _blank(self, values: list[Value]) -> Change:
+    def _blank(self, values: list[Value]) -> Perturbation:
         subject = self._names[values[0]] if len(values) == 1 else "every input"
         arrays = {value: self._baseline.with_sample(value, 0, 0) for value in values}
         is_number = len(values) == 1 and math.prod(values[0].shape[1:]) == 1
         condition = f"when {subject} is 0 for a sample" if is_number else "when a sample is blank or all padding"
         return single(("blank", *values), arrays, f"the first sample of {subject} set to 0", condition)
 
-    def _duplicate(self, values: list[Value]) -> Change:
+    def _duplicate(self, values: list[Value]) -> Perturbation:
         arrays = {v: self._baseline.with_sample(v, 1, self._baseline.samples(v)[0]) for v in values}
         words = "the second sample made a copy of the first"
         return single(("duplicate", *values), arrays, words, "when a batch holds the same sample twice")
 
-    def _twin(self, one: Value, other: Value) -> Change:
+    def _twin(self, one: Value, other: Value) -> Perturbation:
         words = f"the first sample of {self._names[other]} made a copy of that of {self._names[one]}"
         arrays = {other: self._baseline.with_sample(other, 0, self._baseline.samples(one)[0])}
         return single(("twin", one, other), arrays, words, "when the two halves of a pair are equal")
 
-    def _constant_column(self, value: Value) -> Change:
+    def _constant_column(self, value: Value) -> Perturbation:
         words = f"the first column of {self._names[value]} set to 0"
         arrays = {value: self._with(value, np.s_[:, 0], 0)}
         return single(("column", value), arrays, words, "when a column is constant throughout a batch")
 
-    def _all_zero(self, value: Value, suspect: Suspect) -> Change:
+    def _all_zero(self, value: Value, suspect: RiskyOp) -> Perturbation:
         condition = f"when {self._names[value]} is 0 throughout a batch"
         if (mask := self._mask_behind(suspect)) and suspect.risk is Risk.EMPTY:
             (chosen,) = self._baseline.arrays(mask)
@@ -130,7 +141,7 @@ class Batches:
             ("zero", value), {value: self._with(value, ..., 0)}, f"all of {self._names[value]} set to 0", condition
         )
 
-    def _can_be_all_zero(self, value: Value, suspect: Suspect) -> bool:
+    def _can_be_all_zero(self, value: Value, suspect: RiskyOp) -> bool:
         """Labels, weights and rare positives can be. A mask that is mostly set cannot, and nor can features."""
         if _is_in_a_librarys_layer(suspect.op):
             return False  # a library's model is written for batches that have something to learn from
@@ -142,7 +153,7 @@ class Batches:
         is_per_sample = math.prod(value.shape[1:]) == 1
         return is_per_sample or mask is not None or (is_of_data_alone and self._batch[value].min() >= 0)
 
-    def _mask_behind(self, suspect: Suspect) -> Value | None:
+    def _mask_behind(self, suspect: RiskyOp) -> Value | None:
         near = ancestors([suspect.operand], lambda value: self._baseline.varies(value) and not is_weight(value))
         for value in itertools.islice(near, 6):
             is_flags = value in self._batch and np.isin(self._batch[value], (0, 1)).all()
@@ -153,18 +164,18 @@ class Batches:
     def _is_fraction(self, value: Value) -> bool:
         return is_float(value.dtype) and 0.5 < self._baseline.peak(value) < 1
 
-    def _at_one(self, value: Value) -> Change:
+    def _at_one(self, value: Value) -> Perturbation:
         array, name = self._batch[value], self._names[value]
         arrays = {value: self._with(value, np.unravel_index(array.argmax(), array.shape), 1)}
         condition = f"when {name} reaches 1; its largest value now is {show(float(array.max()))}"
         return single(("one", value), arrays, f"the largest element of {name} set to 1", condition)
 
-    def _missing(self, value: Value) -> Change:
+    def _missing(self, value: Value) -> Perturbation:
         name, arrays = self._names[value], {value: self._with(value, (0,) * len(value.shape), np.nan)}
         condition = f"when a value of {name} is missing, which the program expects, as it tests for NaN"
         return single(("missing", value), arrays, f"the first element of {name} set to NaN", condition)
 
-    def _perfect_fits(self, suspect: Suspect, inputs: list[Value]) -> Iterator[Change]:
+    def _perfect_fits(self, suspect: RiskyOp, inputs: list[Value]) -> Iterator[Perturbation]:
         """A cosine reaches 1 once the model's output meets its target."""
         near = list(itertools.islice(ancestors([suspect.operand], self._baseline.varies), _NEAR_VALUES))
         outputs = [v for v in near if v in self._baseline.from_weights and v.producer and v.producer.name not in MOVES]
@@ -179,10 +190,10 @@ class Batches:
                 arrays = {target: self._baseline.arrays(output)[0]}
                 yield single(("fit", target, output), arrays, words, "once a prediction matches its target")
 
-    def _outlier(self, value: Value) -> Change:
+    def _outlier(self, value: Value) -> Perturbation:
         array, name = self._baseline.samples(value), self._names[value]
         row = int(np.abs(np.nan_to_num(array, posinf=0, neginf=0)).max(axis=1).argmax())
-        return Change(
+        return Perturbation(
             ("outlier", value),
             lambda factor: {value: self._baseline.with_sample(value, row, array[row] * factor)},
             lambda factor: f"sample {row} of {name} multiplied by {factor:.3g}",

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import linecache
 from collections import defaultdict
-from collections.abc import Iterator
 
 from whynan.model.finding import Location
 from whynan.model.trace import Trace
-from whynan.source import absolute_path
+from whynan.source.syntax import file_of
 
 _MAX_LISTED = 8
 
 
 class Branches:
+    """Collects the lines that made ops. It only words a gap in the coverage, and never decides on a hazard."""
+
     def __init__(self) -> None:
         self._lines: dict[str, set[int]] = defaultdict(set)
 
@@ -33,14 +32,16 @@ class Branches:
         return f"{which} at {', '.join(places[:_MAX_LISTED])}{more}, which had no part in these steps"
 
 
-def _unused(file: str, used: set[int]) -> Iterator[int]:
-    """Only those that compute something, in a function or a loop that made some of the step's ops."""
-    with contextlib.suppress(SyntaxError, ValueError):
-        tree = ast.parse("".join(linecache.getlines(absolute_path(Location(file, 1)))))
-        scopes = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.For | ast.While) and _has([n], used)]
-        choices = {node for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.If)}
-        branches = [branch for node in choices for branch in (node.body, node.orelse) if _computes(branch)]
-        yield from {branch[0].lineno for branch in branches if not _has(branch, used)}
+def _unused(file: str, used: set[int]) -> set[int]:
+    """The first line of each branch that has none of the `used` lines.
+
+    Only those count that compute something, in a function or a loop that made some of the step's ops.
+    """
+    nodes = file_of(Location(file, 1)).nodes
+    scopes = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.For | ast.While) and _has([node], used)]
+    choices = {node for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.If)}
+    branches = [branch for node in choices for branch in (node.body, node.orelse) if _computes(branch)]
+    return {branch[0].lineno for branch in branches if not _has(branch, used)}
 
 
 def _has(block: list[ast.stmt], used: set[int]) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whynan.analysis.numbers import show_index
+from whynan.causes import bad_weights
 from whynan.model.finding import Fix, Hazard, Witness
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Stored:
 
 
 def examine(file: str, tensor: Stored) -> Iterator[Hazard]:
+    """Yield a hazard if the tensor holds NaN, an infinity that is not deliberate, or a negative variance."""
     counts = dict.fromkeys(("NaN", "infinite", "negative"), 0)
     is_mask, first, size = True, None, 0
     for chunk in tensor.chunks:
@@ -53,4 +55,4 @@ def examine(file: str, tensor: Stored) -> Iterator[Hazard]:
     why = f"of its {size} values, {shares}{f', the first at {index}' if index else ''}."
     why += " Its square root is taken." if "negative" in found else ""
     title = f"`{tensor.name}` in {file} holds {' and '.join(found)} values"
-    yield Hazard("bad-weights", title, "input", why=why, fixes=[Fix(_ADVICE)], witness=_WITNESS)
+    yield Hazard(bad_weights.NAME, title, "input", why=why, fixes=[Fix(_ADVICE)], witness=_WITNESS)

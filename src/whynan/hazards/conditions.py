@@ -13,7 +13,7 @@ from whynan.analysis.graph import ancestors
 from whynan.analysis.numbers import limits, peak
 from whynan.hazards.baseline import Baseline
 from whynan.hazards.ranges import Ranges, spec_for
-from whynan.hazards.suspects import Risk, Suspect
+from whynan.hazards.suspects import Risk, RiskyOp
 from whynan.model.finding import Elements
 from whynan.model.trace import Op, Value
 from whynan.ops.spec import Kind
@@ -26,16 +26,20 @@ if TYPE_CHECKING:
 _NEAR_VALUES = 16
 
 
-class Gauge:
-    """The argument of the function that saturates on the way to the suspect, or else the suspect's own."""
+class Measurement:
+    """Chooses the value that best shows how near a hazard is, and compares it in two steps.
 
-    def __init__(self, suspect: Suspect, baseline: Baseline, ranges: Ranges) -> None:
+    That `value` is the argument of the function that saturates on the way to the risky op, or else the op's own.
+    """
+
+    def __init__(self, suspect: RiskyOp, baseline: Baseline, ranges: Ranges) -> None:
         self._suspect, self._op, self.value = suspect, suspect.op, suspect.operand
         if suspect.risk is Risk.EDGE and (op := _saturating(suspect.operand, baseline)):
             self._op, self.value = op, op.operands[0]
         self._is_logits = self._op.name == "softmax" or self.value in ranges.shifted
 
     def condition(self, now: Array, then: Array, born: Elements | None) -> str:
+        """The hazard's `when`, from the value as it is `now` and as it was `then`, in the step that failed."""
         if self._suspect.risk is Risk.EMPTY:
             return f"once the mask selects {then.sum()} elements; it now selects {now.sum()} of {now.size}"
         if self._is_logits:

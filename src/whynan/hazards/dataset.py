@@ -33,7 +33,7 @@ Rows = dict[Value, "Array"]  # for each part of the batch, records with one row 
 
 
 @dataclass
-class Oddity:
+class OddRecords:
     """The records that stand out in one way, in one part of the batch."""
 
     kind: str  # a key of `_odd_rows`
@@ -56,7 +56,7 @@ class Dataset:
 @dataclass
 class Scan:
     read: int = 0
-    oddities: dict[tuple[str, Value], Oddity] = field(default_factory=dict)
+    odd_records: dict[tuple[str, Value], OddRecords] = field(default_factory=dict)
     gap: str | None = None  # what was left unread, and why
 
 
@@ -138,6 +138,7 @@ def _arrays_in(item: Any) -> Iterator[Array]:
 
 
 def scan(dataset: Dataset, batch: Rows, seconds: float) -> Scan:
+    """Read records for at most `seconds`, and keep those that are odd in a way that no sample of the batch is."""
     found, deadline, console = Scan(), time.monotonic() + seconds, Console(stderr=True)
     usual, is_compared = {value: _Usual.of(rows) for value, rows in batch.items()}, False
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -193,11 +194,11 @@ def _note(found: Scan, chunk: Rows, usual: dict[Value, _Usual]) -> None:
         for kind, chosen in _odd_rows(rows, sizes, usual[value].largest).items():
             if kind in usual[value].kinds or not chosen.any():
                 continue
-            oddity = found.oddities.setdefault((kind, value), Oddity(kind, value))
+            odd = found.odd_records.setdefault((kind, value), OddRecords(kind, value))
             positions = np.flatnonzero(chosen)
             first = int(sizes.argmax() if kind == "extreme" else positions[0])
-            if not oddity.count or (kind == "extreme" and sizes[first] > oddity.size):
-                oddity.record = {part: np.array(table[first]) for part, table in chunk.items()}
-                oddity.indices, oddity.size = [found.read + first, *oddity.indices], float(sizes[first])
-            oddity.indices = [*dict.fromkeys([*oddity.indices, *(found.read + positions[:_KEPT]).tolist()])][:_KEPT]
-            oddity.count += len(positions)
+            if not odd.count or (kind == "extreme" and sizes[first] > odd.size):
+                odd.record = {part: np.array(table[first]) for part, table in chunk.items()}
+                odd.indices, odd.size = [found.read + first, *odd.indices], float(sizes[first])
+            odd.indices = [*dict.fromkeys([*odd.indices, *(found.read + positions[:_KEPT]).tolist()])][:_KEPT]
+            odd.count += len(positions)

@@ -7,26 +7,27 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
-from whynan.hazards import holdings, settings
+from whynan.hazards import existing, settings
 from whynan.hazards.baseline import Baseline, batch_among, fingerprint, inputs_of, is_weight
 from whynan.hazards.batches import DataFacts
 from whynan.hazards.branches import Branches
 from whynan.hazards.dataset import Dataset, Scan, find_dataset, scan
-from whynan.hazards.guards import guarding_line
 from whynan.hazards.names import names_of
-from whynan.hazards.search import OutOfTime, Search
+from whynan.hazards.search import SearchTimedOut, WitnessSearch
 from whynan.model.finding import Coverage, Hazard, Location
 from whynan.model.framework import FRAMEWORKS
 from whynan.model.options import Options
-from whynan.model.step import Changing, Handling
+from whynan.model.step import Changing
 from whynan.model.trace import ReplayError, Trace, Value
-from whynan.source.handling import gives_up, handling_at
 
 _ONE_STEP = "the program made one step, and the first only shows what the batch is. Use --steps 1 to search it"
 
 
 class Inspection:
-    """`is_settled` tells the places that need no search, as they are exempt or already listed."""
+    """One `whynan check` of one process. It remembers what earlier steps showed, and keeps `coverage` up to date.
+
+    `is_settled` tells the places that need no search, as they are exempt or already listed.
+    """
 
     def __init__(self, options: Options, coverage: Coverage, is_settled: Callable[[Location | None], bool]) -> None:
         self._options, self._coverage, self._is_settled = options, coverage, is_settled
@@ -39,25 +40,14 @@ class Inspection:
         self._gaps: dict[Hashable, str | None] = {}
 
     def examine(self, build: Callable[[], Trace], changing: Changing) -> Iterator[Hazard]:
+        """Yield the hazards of one sound step. A step that cannot be run again becomes a gap in the coverage."""
         self._gaps.pop(_ONE_STEP, None)
         try:
             with np.errstate(all="ignore"):
-                trace = build()
-                yield from (hazard for hazard in self._examine(trace, changing) if self._can_happen(hazard, trace))
+                yield from self._examine(build(), changing)
         except (ReplayError, MemoryError) as error:
             self._gaps["replay"] = f"a step that could not be run again: {str(error) or 'there was not enough memory'}"
         self._coverage.gaps = list(filter(None, [*self._gaps.values(), self._branches.gap()]))
-
-    def _can_happen(self, hazard: Hazard, trace: Trace) -> bool:
-        """Not if the program's Python, which the changed step left out, may see to it."""
-        if (place := hazard.location) and hazard.cause != "bad-input" and (line := guarding_line(hazard)):
-            self._gaps[place] = f"{place.file}:{place.line}, which can fail unless the test on line {line} prevents it"
-            return False
-        is_in_loss = hazard.phase != "backward" and hazard.cause != "masked-branch"
-        if place and is_in_loss and _drops_a_bad_loss(trace):
-            self._coverage.notes.append(f"{place.file}:{place.line} can fail, but the program tests its loss for that")
-            return False
-        return True
 
     def _examine(self, trace: Trace, changing: Changing) -> Iterator[Hazard]:
         if not trace.symptoms:
@@ -75,7 +65,7 @@ class Inspection:
         dataset, scanned = self._read_data(baseline) if not coverage.steps else (None, Scan())
         names, start = names_of(baseline, dataset.tables if dataset else {}), time.monotonic()
         data = DataFacts(names, scanned.gap is not None, self._batch_of_one(trace, dataset))
-        search = Search(baseline, changing, data, start + self._seconds_left)
+        search = WitnessSearch(baseline, changing, data, start + self._seconds_left)
         if dataset:
             yield from self._prove_records(search, baseline, dataset, scanned, names)
         if not coverage.steps:
@@ -88,6 +78,7 @@ class Inspection:
         self._seconds_left -= time.monotonic() - start
 
     def _batch_of_one(self, trace: Trace, dataset: Dataset | None) -> str | None:
+        """When the run will meet a batch of one sample, or None if nothing says that it will."""
         size = trace.batch_size
         if not size or not FRAMEWORKS[trace.framework].repeats_calls:
             return None  # a graph has its shapes written into it
@@ -96,6 +87,7 @@ class Inspection:
         return "when a batch has one sample, as the batches differ in size" if len(self._sizes) > 1 else None
 
     def _read_data(self, baseline: Baseline) -> tuple[Dataset | None, Scan]:
+        """Find the data that the batch came from, and go through as much of it as there is time for."""
         batch = {value: baseline.samples(value) for value in baseline.batch if value not in baseline.pieces}
         if not batch:
             return None, Scan()  # every step has all of the data
@@ -109,29 +101,31 @@ class Inspection:
         return dataset, scanned
 
     def _prove_records(
-        self, search: Search, baseline: Baseline, dataset: Dataset, scanned: Scan, names: dict[Value, str]
+        self, search: WitnessSearch, baseline: Baseline, dataset: Dataset, scanned: Scan, names: dict[Value, str]
     ) -> Iterator[Hazard]:
-        for oddity in scanned.oddities.values():
-            is_alarming = oddity.kind in ("non-finite", "extreme")
+        for odd in scanned.odd_records.values():
+            is_alarming = odd.kind in ("non-finite", "extreme")
             if not (is_alarming or search.suspects):
                 continue
-            table = dataset.tables.get(oddity.part)
-            words = holdings.describe(oddity, f"`{table}`" if table else names[oddity.part])
-            if hazard := holdings.prove_record(search, baseline, dataset, oddity, words):
+            table = dataset.tables.get(odd.part)
+            words = existing.describe(odd, f"`{table}`" if table else names[odd.part])
+            if hazard := existing.prove_record(search, baseline, dataset, odd, words):
                 yield hazard
             elif is_alarming:
                 self._coverage.notes.append(f"look at {words}, though it is not shown to make a step fail")
 
-    def _review_state(self, search: Search, baseline: Baseline) -> Iterator[Hazard]:
-        for weight in holdings.spoiled_weights(baseline):
-            if hazard := next(holdings.prove_weight(search, baseline, weight), None):
+    def _review_state(self, search: WitnessSearch, baseline: Baseline) -> Iterator[Hazard]:
+        """Look at the weights and the optimizers' settings that the run starts with."""
+        for weight in existing.spoiled_weights(baseline):
+            if hazard := next(existing.prove_weight(search, baseline, weight), None):
                 yield hazard
             else:
-                self._coverage.notes.append(f"{holdings.name_of(weight)} holds NaN or Inf, which no step has used yet")
+                self._coverage.notes.append(f"{existing.name_of(weight)} holds NaN or Inf, which no step has used yet")
         dtypes = {value.dtype for op in baseline.ops for value in op.operands if is_weight(value)}
         self._coverage.notes += dict.fromkeys(settings.of_optimizers(dtypes))
 
-    def _prove_suspects(self, search: Search) -> Iterator[Hazard]:
+    def _prove_suspects(self, search: WitnessSearch) -> Iterator[Hazard]:
+        """Seek a witness for each risky op that no earlier step had."""
         suspects = {(one.site, one.op.name): one for one in search.suspects}
         new = [one for key, one in suspects.items() if key not in self._searched]
         self._searched.update(suspects)
@@ -140,12 +134,6 @@ class Inspection:
             try:
                 if not self._is_settled(suspect.op.location) and (hazard := search.prove(suspect)):
                     yield hazard
-            except OutOfTime:
+            except SearchTimedOut:
                 self._gaps["time"] = f"{len(new) - position} of the suspects, for lack of time. Raise --search-seconds"
                 return
-
-
-def _drops_a_bad_loss(trace: Trace) -> bool:
-    makers = (symptom.value.producer for symptom in trace.symptoms if symptom.kind == "loss")
-    places = [op.location for op in makers if op and op.location]
-    return any(handling_at(place) is Handling.DROPPED and not gives_up(place) for place in places)

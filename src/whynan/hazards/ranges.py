@@ -16,6 +16,8 @@ from whynan.ops.spec import NON_NEGATIVE, REALS, SIGNED_UNIT, UNIT, Interval, Op
 from whynan.ops.table import power, spec_of
 
 _WITHIN_OPERAND = ("cast", "mean", "max", "min", "nan_to_num")
+_POWERS: dict[str, float] = {"abs": 1, "square": 2}
+_POWERS_IF_POSITIVE = _POWERS | {"rsqrt": -0.5, "reciprocal": -1}
 _RISING: dict[str, Callable[[float], float]] = {
     "exp": np.exp,
     "expm1": np.expm1,
@@ -37,6 +39,7 @@ def spec_for(op: Op) -> OpSpec:
 
 
 def rounded(number: float, dtype: str) -> float:
+    """The number as the dtype holds it, so that an epsilon which the dtype loses is lost here too."""
     if not is_float(dtype) or not math.isfinite(number):
         return number
     format = limits(dtype)
@@ -54,6 +57,11 @@ def range_of_data(seen: Interval) -> Interval:
 
 
 class Ranges:
+    """Interval arithmetic over the forward pass.
+
+    A value that depends on neither the batch nor the weights keeps the range that it was seen to have.
+    """
+
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
         self._ranges = {value: range_of_data(baseline.ranges.get(value, REALS)) for value in baseline.batch}
@@ -75,15 +83,13 @@ class Ranges:
         return known.get(operand, REALS)
 
     def _result(self, op: Op) -> tuple[float, float]:
+        """The range of the op's result, from those of its operands."""
         name, given = op.name, [self.of(operand) for operand in op.inputs]
         if not given:
             return REALS
         first = given[0]
-        if name in ("exp", "move", "cast") and len(given) == 1:
-            if op.inputs[0] in (self.shifted if name == "exp" else self._holds_one):
-                self._holds_one.add(op.outputs[0])
-            if op.inputs[0] in self.shifted and name != "exp":
-                self.shifted.add(op.outputs[0])
+        if len(given) == 1:
+            self._follow_softmax(op)
         if name in _RISING:
             return _RISING[name](first.low), _RISING[name](first.high)
         if name in _WITHIN_OPERAND or name == "index":
@@ -98,15 +104,20 @@ class Ranges:
             return self._clamped(op, given)
         if name == "neg":
             return -first.high, -first.low
-        if name in ("abs", "square") or (name == "mul" and len(given) == 2 and op.inputs[0] is op.inputs[1]):
-            return _power(_magnitude(first), 1 if name == "abs" else 2)
-        if name in ("rsqrt", "reciprocal") and first.low > 0:
-            return _power(first, -0.5 if name == "rsqrt" else -1)
-        if name == "pow" and isinstance(exponent := op.inputs[1], float) and (first.low >= 0 or exponent % 2 == 0):
+        if (exponent := _exponent_of_magnitude(op, first)) is not None:
             return _power(_magnitude(first), exponent)
         if name in ("matmul", "conv", "prod") and all(operand.low >= 0 for operand in given):
             return NON_NEGATIVE
         return self._of_two(op, *given) if len(given) == 2 else spec_for(op).image
+
+    def _follow_softmax(self, op: Op) -> None:
+        """Keep track of a softmax that is written out. Each row of its exponentials holds a 1, so no sum is 0."""
+        operand, result = op.inputs[0], op.outputs[0]
+        if op.name == "exp" and operand in self.shifted:
+            self._holds_one.add(result)
+        for marked in (self.shifted, self._holds_one):
+            if op.name in ("move", "cast") and operand in marked:
+                marked.add(result)
 
     def _of_two(self, op: Op, left: Interval, right: Interval) -> tuple[float, float]:
         if op.name == "add":
@@ -135,6 +146,15 @@ class Ranges:
             return REALS
         low, high = bounds
         return min(max(operand.low, low.low), high.low), min(max(operand.high, low.high), high.high)
+
+
+def _exponent_of_magnitude(op: Op, operand: Interval) -> float | None:
+    """The p for which the op gives |x| ** p throughout the operand's range, if there is one."""
+    if op.name == "mul" and op.inputs[:1] == op.inputs[1:]:
+        return 2
+    if op.name == "pow" and isinstance(exponent := op.inputs[1], float):
+        return exponent if operand.low >= 0 or exponent % 2 == 0 else None
+    return (_POWERS_IF_POSITIVE if operand.low > 0 else _POWERS).get(op.name)
 
 
 def _takes_away_the_largest(op: Op) -> bool:

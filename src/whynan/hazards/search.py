@@ -9,32 +9,36 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from whynan.analysis.numbers import is_float
-from whynan.analysis.runs import collect
+from whynan import causes
+from whynan.analysis.numbers import is_float, ordinary
+from whynan.analysis.runs import run_until
+from whynan.causes import overflow
 from whynan.diagnosis import diagnose, remedies
 from whynan.hazards.baseline import FINITE, Baseline, severity
 from whynan.hazards.batches import Batches, DataFacts
-from whynan.hazards.changes import Change
-from whynan.hazards.conditions import Gauge
+from whynan.hazards.conditions import Measurement
+from whynan.hazards.perturbation import Perturbation
 from whynan.hazards.ranges import Ranges
-from whynan.hazards.suspects import Risk, Suspect, find_suspects, site_of
+from whynan.hazards.suspects import Risk, RiskyOp, find_suspects, site_of
 from whynan.hazards.weights import Weights
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import Finding, Hazard, Location, Witness
+from whynan.model.finding import UNKNOWN, Finding, Hazard, Location, Witness
 from whynan.model.history import History
 from whynan.model.step import Changing
-from whynan.model.trace import ReplayError, Tensor, Trace, Value
+from whynan.model.trace import ReplayError, Tensor, Value
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 _PRECISION = 1.03  # of the smallest amount that fails
 _FURTHER = (1.0, 1.2, 1.5)
-_NOT_FORESEEN = ("unknown", "backend-fault", "bad-input", "bad-weights")
+_PYTHON_LEFT_OUT = (
+    "your Python was not run again. If it tests for this case and leaves the line or the step out, the run is safe."
+)
 
 
-class OutOfTime(Exception):
-    pass
+class SearchTimedOut(Exception):
+    """The time of `--search-seconds` is spent."""
 
 
 @dataclass
@@ -44,7 +48,12 @@ class _Result:
     broke_off: bool = False  # as when a selection has another size than it had
 
 
-class Search:
+class WitnessSearch:
+    """Runs one sound step with one change after another.
+
+    A cheap run first shows whether anything new is born. Only a change that fails there gets a whole diagnosis.
+    """
+
     def __init__(self, baseline: Baseline, changing: Changing, data: DataFacts, deadline: float) -> None:
         self._baseline, self._changing, self._deadline = baseline, changing, deadline
         self._ranges = Ranges(baseline)
@@ -54,7 +63,7 @@ class Search:
         self.doubts: dict[Location | None, str] = {}  # when each of these places fails, if that is no hazard
         self._results: dict[Hashable, _Result] = {}
 
-    def prove(self, suspect: Suspect) -> Hazard | None:
+    def prove(self, suspect: RiskyOp) -> Hazard | None:
         """The likeliest kinds of change come first, and the first that fails is the witness."""
         for change in self._changes(suspect):
             amounts = self._failing_amounts(change, suspect)
@@ -66,14 +75,17 @@ class Search:
                     return hazard
         return None
 
-    def _changes(self, suspect: Suspect) -> Iterator[Change]:
+    def _changes(self, suspect: RiskyOp) -> Iterator[Perturbation]:
         yield from self._batches.degenerate(suspect)
         yield from self._weights.changes(suspect)
         if suspect.risk in (Risk.EDGE, Risk.OVERFLOW, Risk.NARROW):
             yield from self._batches.outliers(suspect)
 
-    def _failing_amounts(self, change: Change, suspect: Suspect) -> list[float]:
-        """The smallest, and then larger ones."""
+    def _failing_amounts(self, change: Perturbation, suspect: RiskyOp) -> list[float]:
+        """The amounts with which the change fails at this op: the smallest, and then larger ones.
+
+        A run that breaks off counts too, as the trace cannot follow a selection that changes its size.
+        """
         for amount in change.amounts:
             if change.reshapes:
                 return [amount]
@@ -86,7 +98,8 @@ class Search:
                 return sorted({amount, *(min(factor * smallest, amount) for factor in _FURTHER)})
         return []
 
-    def _smallest(self, change: Change, high: float, birth: Hashable) -> float:
+    def _smallest(self, change: Perturbation, high: float, birth: Hashable) -> float:
+        """Bisect for the smallest amount that still gives this birth."""
         low = change.least or high
         while high > low * _PRECISION and time.monotonic() < self._deadline:
             middle = math.sqrt(low * high)
@@ -96,14 +109,15 @@ class Search:
             )
         return high
 
-    def _run(self, change: Change, amount: float) -> _Result:
+    def _run(self, change: Perturbation, amount: float) -> _Result:
         if (change.key, amount) not in self._results:
             if time.monotonic() > self._deadline:
-                raise OutOfTime
+                raise SearchTimedOut
             self._results[change.key, amount] = self._run_anew(change.values(amount))
         return self._results[change.key, amount]
 
     def _run_anew(self, values: dict[Value, Array]) -> _Result:
+        """Run the step with these values, and note where it is worse than it was without them."""
         trace, before = self._baseline.trace, self._baseline.severities
         self.runs += 1
         result, worse = _Result([]), dict[Value, int]()
@@ -128,16 +142,16 @@ class Search:
         result = self._run_anew(values)
         return result.fails or result.broke_off
 
-    def _hazard(self, suspect: Suspect, change: Change, amount: float, is_last: bool) -> Hazard | None:
+    def _hazard(self, suspect: RiskyOp, change: Perturbation, amount: float, is_last: bool) -> Hazard | None:
         def is_at_suspect(diagnosis: Diagnosis) -> bool:
+            cause = causes.named(diagnosis.finding.cause)
             if suspect.risk is Risk.MISSING:
-                return diagnosis.finding.cause == "masked-branch"
-            if change.cause not in (None, diagnosis.finding.cause):
+                return cause.is_hidden_by_mask
+            if change.cause not in (None, cause) or cause.came_from_outside or not cause.is_in_mathematics:
                 return False
-            if (diagnosis.finding.cause, diagnosis.finding.phase) == ("overflow", "backward") and not is_last:
+            if cause is overflow.CAUSE and diagnosis.finding.phase == "backward" and not is_last:
                 return False  # the operand is only near the pole, and the pole itself says more
-            is_there = diagnosis.op is not None and diagnosis.op.location == suspect.op.location
-            return is_there and diagnosis.finding.cause not in _NOT_FORESEEN
+            return diagnosis.op is not None and diagnosis.op.location == suspect.op.location
 
         values = change.values(amount)
         finding = self.diagnose(values, is_at_suspect)
@@ -150,27 +164,23 @@ class Search:
     def diagnose(self, values: dict[Value, Array], accept: Callable[[Diagnosis], bool]) -> Finding | None:
         """The finding of the changed step, with its tested fixes."""
         with contextlib.suppress(ReplayError), self._changing(self._baseline.trace, values) as changed:
-            diagnosis = diagnose(changed, Finding("unknown", "", step=changed.step), History())
+            diagnosis = diagnose(changed, Finding(UNKNOWN, "", step=changed.step), History())
             if diagnosis.born is not None and accept(diagnosis):
                 diagnosis.finding.fixes = remedies.propose(diagnosis)
+                diagnosis.finding.notes.append(_PYTHON_LEFT_OUT)
                 diagnosis.finding.trend = None
                 return diagnosis.finding
         return None
 
-    def _measured_condition(self, suspect: Suspect, values: dict[Value, Array], finding: Finding) -> str:
-        gauge = Gauge(suspect, self._baseline, self._ranges)
-        then = collect(_Replaced(self._baseline.trace, values), [gauge.value])[gauge.value]
-        return gauge.condition(self._baseline.arrays(gauge.value)[0], values.get(gauge.value, then), finding.elements)
+    def _measured_condition(self, suspect: RiskyOp, values: dict[Value, Array], finding: Finding) -> str:
+        """Say how far the sound step is from the failing one, by the value that decides it."""
+        measurement = Measurement(suspect, self._baseline, self._ranges)
+        value, then = measurement.value, dict(values)
 
+        def visit(visited: Value, tensor: Tensor) -> Array | None:
+            if visited is value:
+                then.setdefault(value, ordinary(tensor.numpy()))
+            return values.get(visited)
 
-class _Replaced(Trace):
-    def __init__(self, trace: Trace, values: dict[Value, Array]) -> None:
-        super().__init__(framework=trace.framework, step=trace.step, ops=trace.ops, symptoms=trace.symptoms)
-        self._trace, self._values = trace, values
-
-    def run(self, visit: Callable[[Value, Tensor], Array | None], *, precise: bool = False) -> None:
-        def replace(value: Value, tensor: Tensor) -> Array | None:
-            visit(value, tensor)
-            return self._values.get(value)
-
-        self._trace.run(replace, precise=precise)
+        run_until(self._baseline.trace, [value], visit)
+        return measurement.condition(self._baseline.arrays(value)[0], then[value], finding.elements)

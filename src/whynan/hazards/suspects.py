@@ -11,7 +11,7 @@ from whynan.analysis.numbers import is_float, limits
 from whynan.hazards.baseline import INFINITE, Baseline
 from whynan.hazards.ranges import Ranges, rounded, spec_for
 from whynan.model.trace import Op, Value
-from whynan.ops.spec import Kind
+from whynan.ops.spec import Interval, Kind
 from whynan.ops.vocabulary import ELEMENTWISE, MOVES, SOFTMAXES
 
 _OF_MATRICES = Kind.NEEDS_FULL_RANK | Kind.NEEDS_DISTINCT_VALUES
@@ -31,7 +31,9 @@ class Risk(Enum):
 
 
 @dataclass(eq=False)
-class Suspect:
+class RiskyOp:
+    """An op that could fail, which the report calls a suspect. Only a witness makes it a hazard."""
+
     op: Op
     operand: Value
     risk: Risk
@@ -47,11 +49,11 @@ def site_of(op: Op) -> Hashable:
     return op.location, op.library
 
 
-def find_suspects(baseline: Baseline, ranges: Ranges) -> list[Suspect]:
+def find_suspects(baseline: Baseline, ranges: Ranges) -> list[RiskyOp]:
     """One for each expression. Where it runs many times, as in a loop, the last stands for all."""
     masked: set[Value] = set()
     selected: dict[Value, Value] = {}  # each value that has a row for each selected element, with the mask
-    found: dict[Hashable, Suspect] = {}
+    found: dict[Hashable, RiskyOp] = {}
     for op in baseline.ops:
         if _passes_on_a_mask(op, baseline, masked):
             masked.update(op.outputs)
@@ -61,11 +63,12 @@ def find_suspects(baseline: Baseline, ranges: Ranges) -> list[Suspect]:
         if mask and (op.name in ("mean", "var", "std") or op.name.endswith("_loss")):
             risk = mask, Risk.EMPTY
         if risk and baseline.varies(risk[0]):
-            found[site_of(op), op.name, op.phase] = Suspect(op, *risk)
+            found[site_of(op), op.name, op.phase] = RiskyOp(op, *risk)
     return list(found.values())
 
 
 def _passes_on_a_mask(op: Op, baseline: Baseline, masked: set[Value]) -> bool:
+    """Whether the op's result holds infinities at places that the batch decides."""
     if op.name == "where" and op.inputs and baseline.varies(op.inputs[0]):
         return any(
             baseline.severities.get(branch) == INFINITE if isinstance(branch, Value) else math.isinf(branch)
@@ -77,6 +80,7 @@ def _passes_on_a_mask(op: Op, baseline: Baseline, masked: set[Value]) -> bool:
 
 
 def _risk(op: Op, baseline: Baseline, ranges: Ranges, masked: set[Value]) -> tuple[Value, Risk] | None:
+    """The operand that could make the op fail and how, or None if the op is safe whatever the batch and weights."""
     if not op.operands:
         return None
     spec, first, dtype = spec_for(op), op.operands[0], op.outputs[0].dtype
@@ -94,16 +98,22 @@ def _risk(op: Op, baseline: Baseline, ranges: Ranges, masked: set[Value]) -> tup
         return first, Risk.DEGENERATE
     if op.name not in ELEMENTWISE or not isinstance(operand := op.inputs[spec.operand], Value):
         return None
-    reach = ranges.of(operand)
+    risk = _elementwise_risk(op, ranges.of(operand))
+    return (operand, risk) if risk else None
+
+
+def _elementwise_risk(op: Op, reach: Interval) -> Risk | None:
+    """Hold the range that the operand can reach against the op's row of the op table."""
+    spec, dtype = spec_for(op), op.outputs[0].dtype
     if reach.low < spec.domain.low or reach.high > spec.domain.high:
-        return operand, Risk.EDGE
+        return Risk.EDGE
     if any(map(reach.holds, (*spec.poles, *spec.singular))):
-        return operand, Risk.EDGE
+        return Risk.EDGE
     is_square = op.name == "mul" and op.inputs[0] is op.inputs[1]
     limit = (math.sqrt if is_square else spec.overflow or (lambda _: math.inf))(float(limits(dtype).max))
     if Kind.EXPONENTIAL in spec.kind:
-        return (operand, Risk.OVERFLOW) if reach.high > limit else None
-    return (operand, Risk.NARROW) if dtype == "float16" and max(map(abs, reach)) > limit else None
+        return Risk.OVERFLOW if reach.high > limit else None
+    return Risk.NARROW if dtype == "float16" and max(map(abs, reach)) > limit else None
 
 
 def _tests_for_nan(op: Op) -> bool:

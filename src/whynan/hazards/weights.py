@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from whynan.analysis.birth import place
 from whynan.analysis.graph import ancestors, nearest
 from whynan.analysis.numbers import peak
+from whynan.causes import singular_gradient
 from whynan.hazards.baseline import Baseline, is_weight
-from whynan.hazards.changes import Change, single
+from whynan.hazards.perturbation import Perturbation, single
 from whynan.hazards.ranges import spec_for
-from whynan.hazards.suspects import Risk, Suspect
+from whynan.hazards.suspects import Risk, RiskyOp
 from whynan.model.trace import Op, Value
 from whynan.ops.spec import SIGNED_UNIT
 from whynan.ops.vocabulary import LAYERS, MOVES
@@ -37,10 +38,13 @@ class _Layer:
 
 
 class Weights:
+    """Proposes changes to the weights of a sound step."""
+
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
 
-    def changes(self, suspect: Suspect) -> Iterator[Change]:
+    def changes(self, suspect: RiskyOp) -> Iterator[Perturbation]:
+        """The changes that could bring the op's operand to where it fails, the likeliest first."""
         if suspect.risk not in (Risk.EDGE, Risk.OVERFLOW, Risk.EMPTY, Risk.DEGENERATE):
             return
         layers, parameters = self._behind(suspect.operand)
@@ -90,14 +94,14 @@ class Weights:
                 return _Layer(op, matrix, bias, adding.outputs[0])
         return _Layer(op, matrix, None, output)
 
-    def _grown(self, layer: _Layer) -> Change:
+    def _grown(self, layer: _Layer) -> Perturbation:
         weights = list(filter(None, (layer.matrix, layer.bias)))
         names = " and ".join(_name(weight, layer.op, weight is layer.bias) for weight in weights)
 
         def values(factor: float) -> dict[Value, Array]:
             return {weight: old * factor for weight, old in zip(weights, self._baseline.arrays(*weights), strict=True)}
 
-        return Change(
+        return Perturbation(
             ("grown", layer.op),
             values,
             lambda factor: f"{names} multiplied by {factor:.3g}",
@@ -106,18 +110,18 @@ class Weights:
             distance=lambda factor: factor,
         )
 
-    def _moved_bias(self, layer: _Layer, bias: Value, sign: int) -> Change:
+    def _moved_bias(self, layer: _Layer, bias: Value, sign: int) -> Perturbation:
         size = self._baseline.peak(layer.output) or 1.0
         return self._shift(bias, _name(bias, layer.op, True), sign, (_largest(layer.output),), size)
 
-    def _moved(self, weight: Value, sign: int) -> Change:
+    def _moved(self, weight: Value, sign: int) -> Perturbation:
         size = peak(self._baseline.arrays(weight)[0]) or 1.0
         most = _PARAMETER_MOVES * max(size, 1.0)
         reader = next(iter(self._baseline.readers.of(weight)))
         return self._shift(weight, _name(weight, reader), sign, (most / 10, most), size)
 
-    def _shift(self, weight: Value, name: str, sign: int, amounts: tuple[float, ...], size: float) -> Change:
-        return Change(
+    def _shift(self, weight: Value, name: str, sign: int, amounts: tuple[float, ...], size: float) -> Perturbation:
+        return Perturbation(
             ("moved", weight, sign),
             lambda amount: {weight: self._baseline.arrays(weight)[0] + sign * amount},
             lambda amount: f"{name} {'raised' if sign > 0 else 'lowered'} by {amount:.3g}",
@@ -126,7 +130,7 @@ class Weights:
             distance=lambda amount: 1 + amount / size,
         )
 
-    def _aligned(self, weight: Value, layer: _Layer) -> Change:
+    def _aligned(self, weight: Value, layer: _Layer) -> Perturbation:
         centres, features = self._baseline.arrays(weight, layer.output)
         centres = centres.copy()
         rows = centres if centres.shape[1] == features.shape[1] else centres.T
@@ -138,13 +142,13 @@ class Weights:
         change.distance = lambda _: _TRAINED
         return change
 
-    def _pruned(self, weight: Value) -> Change:
+    def _pruned(self, weight: Value) -> Perturbation:
         array = self._baseline.arrays(weight)[0].copy()
         array[0] = array[:, 0] = 0
         name = _name(weight, self._baseline.readers.of(weight)[0])
         condition = f"once a row or a column of {name} is all 0, as pruning or a sparsity penalty leaves it"
         change = single(("pruned", weight), {weight: array}, f"the first row and column of {name} set to 0", condition)
-        change.distance, change.cause = lambda _: _TRAINED, "singular-gradient"
+        change.distance, change.cause = lambda _: _TRAINED, singular_gradient.CAUSE
         return change
 
 
@@ -158,7 +162,7 @@ def _weight_in(value: Value) -> Value | None:
     return None
 
 
-def _takes_a_cosine(suspect: Suspect) -> bool:
+def _takes_a_cosine(suspect: RiskyOp) -> bool:
     """As `acos(c)` and `sqrt(1 - c ** 2)` do."""
     difference = nearest(suspect.operand, ["sub"], {"clamp", "maximum", "minimum", "relu"})
     return spec_for(suspect.op).domain == SIGNED_UNIT or (difference is not None and difference.inputs[0] == 1.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -58,40 +59,59 @@ def rows(finding: Finding | Alert) -> list[tuple[str, list[Chart]]]:
 def _chart(
     title: str, points: Sequence[tuple[int, float | None]], first: int, last: int, onset: int | None, step: int | None
 ) -> Chart | None:
+    """The chart of one series from step `first` to `last`, or None if it has too few finite values for a line."""
     measured = [(at, value) for at, value in points if at >= first and value is not None]
-    finite = [(at, value) for at, value in measured if abs(value) <= sys.float_info.max]
+    finite = list(filter(_is_finite, measured))
     if len(finite) < 2 or last <= first:
         return None
     values = [value for _, value in finite]
-    least = min(filter(None, values), default=0)
-    logarithmic = least > 0 and max(values) > _LOG_ABOVE * least
-
-    def scale(value: float) -> float:
-        return math.log10(max(value, least)) if logarithmic else value / 2  # halved, so that the span cannot overflow
-
-    low, high = scale(min(values)), scale(max(values))
+    axis = _ValueAxis(values)
 
     def x(at: int) -> float:
         return round(LEFT + (at - first) / (last - first) * (RIGHT - LEFT), 1)
 
-    def y(value: float) -> float:
-        return round(BOTTOM - ((scale(value) - low) / (high - low) if high > low else 0.5) * (BOTTOM - TOP), 1)
-
-    lines: list[list[tuple[float, float]]] = [[]]
-    for at, value in measured:
-        if abs(value) <= sys.float_info.max:
-            lines[-1].append((x(at), y(value)))
-        else:
-            lines.append([])
-    bottom = least if logarithmic else min(values)
-    ticks = {bottom, max(values), 10 ** ((low + high) / 2) if logarithmic else low + high}
-    digits = next((n for n in (3, 4, 5) if len({number(tick, n) for tick in ticks}) == len(ticks)), 3)
+    runs = (run for is_finite, run in itertools.groupby(measured, _is_finite) if is_finite)
+    lines = [[(x(at), axis.y(value)) for at, value in run] for run in runs]
     return Chart(
-        title + ", log scale" * logarithmic,
+        title + ", log scale" * axis.is_logarithmic,
         f"{title}: {number(values[0])} in step {finite[0][0]}, {number(values[-1])} in step {finite[-1][0]}",
-        [line * 2 if len(line) == 1 else line for line in lines if line],  # a lone point shows as a dot
-        [(y(tick), number(tick, 2 if logarithmic and not 10 < tick < 999 else digits)) for tick in sorted(ticks)],
+        [line * 2 if len(line) == 1 else line for line in lines],  # a lone point shows as a dot
+        axis.ticks(),
         [(x(first), f"step {first}"), (x(last), str(last))],
         x(onset) if onset is not None and first <= onset <= last else None,
         x(step) if step is not None and first <= step else None,
     )
+
+
+def _is_finite(point: tuple[int, float]) -> bool:
+    return abs(point[1]) <= sys.float_info.max  # `math.isfinite` would raise on a huge whole number from a report
+
+
+class _ValueAxis:
+    """The upright axis. It is logarithmic if no value is negative and they span a wide range."""
+
+    def __init__(self, values: list[float]) -> None:
+        least, self._top = min(filter(None, values), default=0), max(values)
+        self.is_logarithmic = least > 0 and self._top > _LOG_ABOVE * least
+        self._bottom = least if self.is_logarithmic else min(values)
+        self._low, self._high = self._scale(self._bottom), self._scale(self._top)
+
+    def _scale(self, value: float) -> float:
+        if self.is_logarithmic:
+            return math.log10(max(value, self._bottom))
+        return value / 2  # halved, so that the span cannot overflow
+
+    def y(self, value: float) -> float:
+        span = self._high - self._low
+        share = (self._scale(value) - self._low) / span if span else 0.5
+        return round(BOTTOM - share * (BOTTOM - TOP), 1)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        """The two ends and the middle, with as many digits as tell them apart."""
+        both = self._low + self._high
+        ticks = {self._bottom, self._top, 10 ** (both / 2) if self.is_logarithmic else both}
+        digits = next((n for n in (3, 4, 5) if len({number(tick, n) for tick in ticks}) == len(ticks)), 3)
+        return [
+            (self.y(tick), number(tick, 2 if self.is_logarithmic and not 10 < tick < 999 else digits))
+            for tick in sorted(ticks)
+        ]

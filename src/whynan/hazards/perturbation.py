@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from whynan.causes import Cause
 from whynan.model.trace import Value
 
 if TYPE_CHECKING:
@@ -15,8 +16,11 @@ DEGENERATE = 1.0  # the distance of a batch that real data can hold at any time
 
 
 @dataclass(eq=False)
-class Change:
-    """`values` and `words` are given an amount. A change that has only one size ignores it."""
+class Perturbation:
+    """A plausible change to the batch or the weights, with which the step can be run.
+
+    `values` and `words` are given an amount. A change that has only one size ignores it.
+    """
 
     key: Hashable  # equal for changes that do the same
     values: Callable[[float], dict[Value, Array]]
@@ -24,11 +28,12 @@ class Change:
     condition: str | None = None  # when that would happen; by default it is told from the suspect's operand
     amounts: tuple[float, ...] = (0.0,)  # to try, in this order
     least: float | None = None  # an amount that changes next to nothing, from which the smallest that fails is sought
-    cause: str | None = None  # the only one that it is a witness of
+    cause: Cause | None = None  # the only one that it is a witness of
     reshapes: bool = False  # so that the step has to be captured anew
     is_doubtful: bool = False  # the program's data speaks against it
     distance: Callable[[float], float] = lambda amount: DEGENERATE
 
 
-def single(key: Hashable, values: dict[Value, Array], words: str, condition: str) -> Change:
-    return Change(key, lambda _: values, lambda _: words, condition)
+def single(key: Hashable, values: dict[Value, Array], words: str, condition: str) -> Perturbation:
+    """A change that has only one size."""
+    return Perturbation(key, lambda _: values, lambda _: words, condition)
