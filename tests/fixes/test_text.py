@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from whynan.cli import main
 from whynan.fixes import diffs
-from whynan.fixes.script import Script
+from whynan.fixes.script import EditableFile
 from whynan.fixes.writing import replacement, spell, with_keyword
 from whynan.model.finding import Finding, Fix, Location, Report
 from whynan.model.trial import TrialError
@@ -18,7 +18,7 @@ from whynan.reports import storage
 
 
 def script_of(text):
-    return Script("train.py", "train.py", text, "digest")
+    return EditableFile("train.py", "train.py", text, "digest")
 
 
 def find(script, text):

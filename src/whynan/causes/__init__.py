@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from whynan.analysis.birth import Birth, Reason
     from whynan.fixes import Patches
     from whynan.fixes.advice import Facts
+    from whynan.fixes.libraries import LibraryAdvice
 
 _FILES = {path.stem.replace("_", "-"): path for path in Path(__file__).parent.glob("[a-z]*.py")}
 CAUSES = tuple(sorted(_FILES))
@@ -33,6 +34,7 @@ class Cause:
     rule: Callable[[Birth], Reason | None] | None = None
     rank: int = 0  # the rules are tried from the lowest rank up, and the first that fits wins
     advice: Callable[[Facts], Iterator[str]] | None = None
+    library_advice: Sequence[LibraryAdvice] = ()  # takes the place of `advice`, where a row fits
     patches: Patches | None = None  # the best first
 
     came_with_data: bool = False  # the value was not finite when the batch arrived

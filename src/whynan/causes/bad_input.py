@@ -45,8 +45,8 @@ from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.numbers import listed
 from whynan.analysis.outside import extent_of, kind_of
 from whynan.causes import Cause
-from whynan.fixes import at_blamed_site, guards, syntax, windows
-from whynan.fixes.advice import Deeper, Facts
+from whynan.fixes import at_blamed_site, expressions, guards
+from whynan.fixes.advice import Facts, RootAdvice
 from whynan.model.finding import MADE
 from whynan.ops.vocabulary import BATCH
 from whynan.source.syntax import expression_at
@@ -76,12 +76,9 @@ def arrived(name: str | None, array: Array, born: Array) -> Reason:
 def advice(facts: Facts) -> Iterator[str]:
     for related in facts.finding.related:
         made = expression_at(related.location)
-        if related.label == MADE and made and any(map(windows.window_of, ast.walk(made))):
-            yield Deeper(f"Give the window on line {related.location.line} `min_periods=1`, or drop its first rows")
-            return
-        if related.label == MADE and syntax.can_fail(made):
-            name = syntax.name_of(made)
-            yield Deeper(
+        if related.label == MADE and expressions.can_fail(made):
+            name = expressions.name_of(made)
+            yield RootAdvice(
                 f"Mend the {name} on line {related.location.line}, which is where the program makes these values"
             )
             return
@@ -95,7 +92,7 @@ def advice(facts: Facts) -> Iterator[str]:
         others = any(other.sample != record.sample for other in facts.finding.records)
         rows = "every record" if record.index is None else "these records" if others else f"record {record.index}"
         where = f"column `{record.column}` of {rows}" if record.column else rows
-    yield Deeper(f"Clean {where}: drop or impute the values when the data is loaded, and look for more")
+    yield RootAdvice(f"Clean {where}: drop or impute the values when the data is loaded, and look for more")
 
 
 CAUSE = Cause(rank=20, rule=rule, advice=advice, patches=at_blamed_site(guards.candidates), came_with_data=True)

@@ -39,7 +39,7 @@ from typing import TYPE_CHECKING
 from whynan.analysis.birth import Reason
 from whynan.analysis.outside import extent_of, kind_of
 from whynan.causes import Cause, named, optimizer_epsilon
-from whynan.fixes.advice import Deeper, Facts
+from whynan.fixes.advice import Facts, RootAdvice
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Finding, Fix, Location, Related
 from whynan.model.trace import Value
@@ -129,7 +129,7 @@ def add_lost_moments(diagnosis: Diagnosis, fact: str, loaded_at: Location | None
 
 
 def advice(facts: Facts) -> Iterator[str]:
-    yield Deeper(_ADVICE)
+    yield RootAdvice(_ADVICE)
 
 
 CAUSE = Cause(advice=advice, came_with_weights=True, spoils_weights=True, may_be_in_samples=False)

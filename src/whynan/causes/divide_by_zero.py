@@ -35,8 +35,8 @@ from collections.abc import Iterator
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.numbers import show
 from whynan.causes import Cause, empty_reduction
-from whynan.fixes import at_blamed_site, guards, learned, logspace
-from whynan.fixes.advice import Deeper, Facts, away_from_zero
+from whynan.fixes import at_blamed_site, guards, libraries
+from whynan.fixes.advice import Facts, RootAdvice, away_from_zero, underflowed
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, as_stopgap
 from whynan.fixes.spelling import literal
@@ -62,8 +62,8 @@ def advice(facts: Facts) -> Iterator[str]:
         yield "Add a small multiple of the identity to the matrix, or use a least-squares solver"
     elif facts.op.endswith("_norm"):
         yield f"Give the layer an epsilon that {facts.dtype} can hold, such as {literal(max(facts.floor, 1e-5))}"
-    elif logspace.underflowed(facts.diagnosis):
-        yield Deeper(
+    elif underflowed(facts.diagnosis):
+        yield RootAdvice(
             f"The terms underflow. Keep their logarithms, and normalise with {facts.code('logsumexp', options=', -1')}"
         )
     else:
@@ -75,11 +75,16 @@ def patches(site: PatchSite) -> Candidates:
         yield from empty_reduction.patches(site)
         return
     stopgap = empty_reduction.NEVER_COUNTS if site.failing.was_never_sound else None
-    if maker := logspace.underflowed(site.failing.diagnosis):
-        yield from logspace.floor_at_birth(site.failing, maker)
+    if underflowed(site.failing.diagnosis):
         stopgap = "a row whose terms are all 0 then drops out, and its shares no longer add up to 1"
     yield from as_stopgap(stopgap, guards.candidates(site))
-    yield from learned.softplus_for_relu(site.failing)
 
 
-CAUSE = Cause(rank=90, rule=rule, advice=advice, patches=at_blamed_site(patches), may_be_empty_mean=True)
+CAUSE = Cause(
+    rank=90,
+    rule=rule,
+    advice=advice,
+    patches=at_blamed_site(patches),
+    may_be_empty_mean=True,
+    library_advice=[libraries.POSITIVE_SCALE],
+)

@@ -39,8 +39,8 @@ from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.graph import nearest
 from whynan.analysis.numbers import show
 from whynan.causes import Cause
-from whynan.fixes import at_blamed_site, guards, syntax
-from whynan.fixes.advice import Deeper, Facts
+from whynan.fixes import at_blamed_site, expressions, guards, libraries
+from whynan.fixes.advice import Facts, RootAdvice
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, as_stopgap, offer
 from whynan.model.trace import Op
@@ -84,14 +84,17 @@ def _sums_one_squared_deviation(total: Op) -> bool:
 
 def advice(facts: Facts) -> Iterator[str]:
     if facts.finding.what == _ONE_VALUE:
-        yield Deeper("Make sure of two values or more, for example by dropping a last batch of one")
+        yield RootAdvice("Make sure of two values or more, for example by dropping a last batch of one")
     elif facts.op == "nll_loss":
         yield "Sum the loss, and divide by the number of labels that count, or by 1 if there are none"
-        yield Deeper("Find out why no label is left: truncation often cuts them all off")
+        yield RootAdvice("Find out why no label is left: truncation often cuts them all off")
     elif not facts.finding.step:
-        yield Deeper("Find out why nothing is selected, as this is the very first step: check the mask or the indices")
+        yield RootAdvice(
+            "Find out why nothing is selected, as this is the very first step: check the mask or the indices"
+        )
     else:
-        yield f"Let an empty selection count as 0: {facts.code('safe_mean')}"
+        mean = facts.code("safe_mean")
+        yield f"Let an empty selection count as 0: {mean}. If the mean replaces an old value, keep that value instead"
 
 
 def patches(site: PatchSite) -> Candidates:
@@ -99,7 +102,7 @@ def patches(site: PatchSite) -> Candidates:
 
 
 def _as_zero(site: PatchSite) -> Candidates:
-    options, axis = syntax.options(site.script, site.node), syntax.axis_of(site.script, site.node)
+    options, axis = expressions.options(site.script, site.node), expressions.axis_of(site.script, site.node)
     title = "Let the mean of nothing be 0"
     if site.name == "mean" and options == "":
         yield from offer(title, site.rewrite(site.operands[:1], "safe_mean"))
@@ -117,7 +120,7 @@ def _as_zero(site: PatchSite) -> Candidates:
 
 def _unless_nothing_counts(site: PatchSite, call: ast.expr) -> Candidates:
     for child, _, array in site.arrays():
-        if not syntax.can_repeat(child):
+        if not expressions.can_repeat(child):
             continue
         if array.size == 0 and array.dtype.kind == "f":
             yield from offer("Let the loss of nothing be 0", site.rewrite([call, child], "zero_if_empty"))
@@ -128,4 +131,11 @@ def _unless_nothing_counts(site: PatchSite, call: ast.expr) -> Candidates:
             return
 
 
-CAUSE = Cause(rank=50, rule=rule, advice=advice, patches=at_blamed_site(patches), may_be_empty_mean=True)
+CAUSE = Cause(
+    rank=50,
+    rule=rule,
+    advice=advice,
+    patches=at_blamed_site(patches),
+    may_be_empty_mean=True,
+    library_advice=[libraries.TRUNCATED_LABELS],
+)

@@ -39,8 +39,8 @@ from collections.abc import Iterator
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.numbers import show, show_index
 from whynan.causes import Cause
-from whynan.fixes import at_blamed_site, guards, learned, logspace
-from whynan.fixes.advice import Deeper, Facts, away_from_zero, inside_range
+from whynan.fixes import at_blamed_site, guards, libraries
+from whynan.fixes.advice import Facts, RootAdvice, away_from_zero, inside_range, underflowed
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates
 from whynan.ops.spec import Kind
@@ -64,7 +64,7 @@ def rule(birth: Birth) -> Reason | None:
 
 def advice(facts: Facts) -> Iterator[str]:
     if facts.op == "ctc_loss":
-        yield Deeper("Drop the samples whose target is too long for their input")
+        yield RootAdvice("Drop the samples whose target is too long for their input")
     elif facts.op == "logdet":
         yield "Add a small multiple of the identity to the matrix before its determinant is taken"
     elif facts.spec.domain.high < math.inf:
@@ -72,15 +72,15 @@ def advice(facts: Facts) -> Iterator[str]:
     else:
         if "softmax" in facts.upstream or {"div", "exp"} <= facts.upstream:
             exact = facts.code("log_softmax", "logits", axis=-1)
-            yield Deeper(f"Take the log-probabilities straight from the logits: {exact}")
+            yield RootAdvice(f"Take the log-probabilities straight from the logits: {exact}")
         elif "sigmoid" in facts.upstream:
             log_p = facts.code("log_sigmoid", "logits")
-            yield Deeper(f"Work from the logits: log(p) is {log_p}, and log(1 - p) is the same of `-logits`")
-        elif logspace.underflowed(facts.diagnosis) and "sum" in facts.upstream:
+            yield RootAdvice(f"Work from the logits: log(p) is {log_p}, and log(1 - p) is the same of `-logits`")
+        elif underflowed(facts.diagnosis) and "sum" in facts.upstream:
             total = facts.code("logsumexp", options=", -1")
-            yield Deeper(f"The terms underflow. Keep their logarithms, and add them with {total}")
+            yield RootAdvice(f"The terms underflow. Keep their logarithms, and add them with {total}")
         elif "prod" in facts.upstream:
-            yield Deeper("Sum the logarithms instead of taking the logarithm of the product")
+            yield RootAdvice("Sum the logarithms instead of taking the logarithm of the product")
         yield away_from_zero(facts, "the argument")
 
 
@@ -88,7 +88,12 @@ def patches(site: PatchSite) -> Candidates:
     yield from guards.candidates(
         site, "the clamped elements get no gradient, so a confident mistake is no longer corrected"
     )
-    yield from learned.softplus_for_relu(site.failing)
 
 
-CAUSE = Cause(rank=70, rule=rule, advice=advice, patches=at_blamed_site(patches))
+CAUSE = Cause(
+    rank=70,
+    rule=rule,
+    advice=advice,
+    patches=at_blamed_site(patches),
+    library_advice=[libraries.POSITIVE_SCALE, libraries.POSITIVE_CONCENTRATION, libraries.KL_OF_PROBABILITIES],
+)

@@ -45,7 +45,7 @@ from whynan.analysis.graph import ancestors, nearest
 from whynan.analysis.numbers import limits, show, show_index
 from whynan.causes import Cause
 from whynan.fixes import guards, sizes
-from whynan.fixes.advice import Deeper, Facts
+from whynan.fixes.advice import Facts, RootAdvice
 from whynan.fixes.failing import FailingStep
 from whynan.fixes.parts import Candidate, Candidates
 from whynan.fixes.settings import constructors, passing
@@ -116,7 +116,7 @@ def advice(facts: Facts) -> Iterator[str]:
     else:
         yield f"Set the optimizer's `{keyword}` to {epsilon}"
     if facts.dtype == "float16":
-        yield Deeper("Better still, keep the weights in float32 and use mixed precision for the forward pass")
+        yield RootAdvice("Better still, keep the weights in float32 and use mixed precision for the forward pass")
 
 
 def patches(failing: FailingStep) -> Candidates:

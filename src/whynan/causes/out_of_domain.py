@@ -40,8 +40,8 @@ import numpy as np
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.numbers import first, limits, scalar, show
 from whynan.causes import Cause
-from whynan.fixes import at_blamed_site, guards, learned, sizes, stable
-from whynan.fixes.advice import Deeper, Facts, inside_range
+from whynan.fixes import at_blamed_site, guards, learned, libraries, sizes, stable
+from whynan.fixes.advice import Facts, RootAdvice, inside_range
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, as_stopgap
 from whynan.ops.spec import NON_NEGATIVE, Kind, OpSpec
@@ -130,7 +130,9 @@ def advice(facts: Facts) -> Iterator[str]:
     else:
         low = sizes.inside(facts.spec, facts.dtype).low
         if (facts.diagnosis.in_float64 or 0) > _NOT_NEAR_ZERO and "sub" in facts.upstream:
-            yield Deeper("Two large numbers cancel. Subtract before squaring or summing, or do this part in float64")
+            yield RootAdvice(
+                "Two large numbers cancel. Subtract before squaring or summing, or do this part in float64"
+            )
         elif facts.upstream & LAYERS:
             yield f"A layer's output can have any sign. Make it positive: {facts.code('softplus')}"
         yield f"If rounding or noise put it there, bound the argument: {facts.code('at_least', low=low)}"
@@ -148,4 +150,15 @@ def patches(site: PatchSite) -> Candidates:
     yield from as_stopgap(stopgap, guards.candidates(site, None if stopgap else cost))
 
 
-CAUSE = Cause(rank=80, rule=rule, advice=advice, patches=at_blamed_site(patches))
+CAUSE = Cause(
+    rank=80,
+    rule=rule,
+    advice=advice,
+    patches=at_blamed_site(patches),
+    library_advice=[
+        libraries.POSITIVE_SCALE,
+        libraries.POSITIVE_CONCENTRATION,
+        libraries.SCIPY_SCALE,
+        libraries.KL_OF_LOGARITHMS,
+    ],
+)

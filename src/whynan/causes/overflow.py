@@ -38,7 +38,7 @@ from collections.abc import Iterator
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.numbers import limits, peak, scalar, show
 from whynan.causes import Cause
-from whynan.fixes import at_blamed_site, guards, ranges, sizes
+from whynan.fixes import at_blamed_site, guards, libraries, ranges, sizes
 from whynan.fixes.advice import Facts, scale_inputs
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates
@@ -89,9 +89,15 @@ def advice(facts: Facts) -> Iterator[str]:
 def patches(site: PatchSite) -> Candidates:
     yield from ranges.mask_in_range(site)
     yield from ranges.in_float32(site)
-    yield from ranges.layer_in_float32(site)
     if site.name != "pow":  # a floor does nothing for a power that is too large
         yield from guards.candidates(site, "the clamped elements get no gradient, and the objective changes for them")
 
 
-CAUSE = Cause(rank=100, rule=rule, advice=advice, patches=at_blamed_site(patches), may_end_growth=True)
+CAUSE = Cause(
+    rank=100,
+    rule=rule,
+    advice=advice,
+    patches=at_blamed_site(patches),
+    may_end_growth=True,
+    library_advice=[libraries.HALF_VAE, libraries.HALF_TRANSFORMER],
+)

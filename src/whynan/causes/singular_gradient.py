@@ -37,7 +37,7 @@ from collections.abc import Iterator
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.numbers import first, show
 from whynan.causes import Cause
-from whynan.fixes import at_blamed_site, guards
+from whynan.fixes import at_blamed_site, guards, libraries
 from whynan.fixes.advice import Facts, inside_range
 from whynan.model.trace import Op
 from whynan.ops.spec import Kind
@@ -70,4 +70,4 @@ def advice(facts: Facts) -> Iterator[str]:
         yield f"Add an epsilon to the argument of {facts.op}, not to its result: {facts.code('plus', eps=facts.floor)}"
 
 
-CAUSE = Cause(advice=advice, patches=at_blamed_site(guards.candidates))
+CAUSE = Cause(advice=advice, patches=at_blamed_site(guards.candidates), library_advice=[libraries.KL_OF_PROBABILITIES])

@@ -1,7 +1,18 @@
-"""Turning what a cause proposes into patches that were tried on the failing step."""
+"""Turn what a cause proposes into patches that were tried on the failing step.
+
+A cause yields `Candidate`s. Each is made of parts (`parts.py`), which know both their text and how to make the same
+change in a trial. `judging.py` runs the trial and decides whether the patch is verified.
+
+A rule belongs here only if it serves several programs that were not written for it. Any other is a line of advice.
+
+A patch may be built while the program goes on. So nothing here evaluates the user's source or reads their live
+objects: all that is known comes from the syntax and from the recorded step.
+"""
 
 from __future__ import annotations
 
+import ast
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -9,27 +20,27 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from whynan.analysis import deadline
-from whynan.fixes import libraries, logspace, settings, stable, variants
+from whynan.fixes import expressions, settings, stable
 from whynan.fixes.failing import FailingStep, PatchSite
 from whynan.fixes.judging import Tried, judge
-from whynan.fixes.parts import Candidates
+from whynan.fixes.parts import Candidate, Candidates, Part, Reassign, Wrap
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.trial import trial_for
 
 _MAX_CANDIDATES = 10
 
-
 Patches = Callable[[FailingStep], Candidates]
 
 
 def at_blamed_site(own: Callable[[PatchSite], Candidates]) -> Patches:
-    """A cause's own changes to the blamed expression come after any exact form, and any keyword that is made for it."""
+    """Make a cause's `patches` from its changes to the blamed expression.
+
+    An exact form and a keyword that is made for the fault are better than any guard, so they are tried first.
+    """
 
     def patches(failing: FailingStep) -> Candidates:
         if site := failing.blamed:
             yield from stable.candidates(site)
-            yield from logspace.candidates(site)
-            yield from libraries.candidates(site)
             yield from settings.call_keyword(site)
             yield from own(site)
 
@@ -37,6 +48,7 @@ def at_blamed_site(own: Callable[[PatchSite], Candidates]) -> Patches:
 
 
 def try_patches(diagnosis: Diagnosis, patches: Patches) -> list[Tried]:
+    """Try the candidates in order, and return the attempts that are worth telling of."""
     trace, tried = diagnosis.trace, list[Tried]()
     if trace is None or diagnosis.born is None:
         return []
@@ -54,11 +66,14 @@ def try_patches(diagnosis: Diagnosis, patches: Patches) -> list[Tried]:
 
 
 def _trials(failing: FailingStep, patches: Patches) -> Iterator[Tried]:
-    """After the first good candidate only the familiar ones are tried, and only their failures are worth telling."""
+    """Judge each candidate, in the first of its variants that ends finite.
+
+    After the first verified one only the familiar remedies are tried, and only their failures are reported.
+    """
     settled = False
     worthwhile = (candidate for candidate in patches(failing) if candidate.familiar or not settled)
     for candidate in itertools.islice(worthwhile, _MAX_CANDIDATES):
-        for variant in variants.of(candidate):
+        for variant in _variants(candidate):
             if not deadline.allows_another_run():
                 raise deadline.OutOfTime
             try:
@@ -66,7 +81,37 @@ def _trials(failing: FailingStep, patches: Patches) -> Iterator[Tried]:
             except Exception:  # a candidate is a guess, and the framework may reject it in any way
                 continue
             settled |= attempt.fix.verified
-            if not attempt.fix.failed or (candidate.familiar and variant is candidate):
-                yield attempt
             if not attempt.fix.failed:
+                yield attempt
                 break
+            if candidate.familiar and variant is candidate:
+                yield attempt
+
+
+def _variants(candidate: Candidate) -> Iterator[Candidate]:
+    """The ways to spread one change: over the copies of its expression, alone, and over all readers of its variable."""
+    changed = {part.node for part in candidate.parts if isinstance(part, Wrap)}
+    copies = [copy for part in candidate.parts for copy in _copies(part) if copy.node not in changed]
+    if copies:
+        yield dataclasses.replace(candidate, parts=[*candidate.parts, *copies])
+    yield candidate
+    if any(part.alike for part in candidate.parts):
+        yield dataclasses.replace(candidate, parts=[part for part in candidate.parts if not part.alike])
+    first, *more = candidate.parts
+    if isinstance(first, Wrap) and not (more or first.others or candidate.familiar or candidate.replace):
+        variable = first.operand.value if isinstance(first.operand, ast.Subscript) else first.operand
+        if isinstance(variable, ast.Name):
+            title = f"{candidate.title}, for all that reads `{variable.id}`"
+            part = Reassign(first.script, variable, first.node, first.form)
+            yield dataclasses.replace(candidate, title=title, parts=[part])
+
+
+def _copies(part: Part) -> Iterator[Wrap]:
+    """The same guard for each copy of the expression in the file. One in the evaluation would be the next to fail."""
+    if not isinstance(part, Wrap) or part.others or part.alike or not isinstance(part.node, ast.expr):
+        return
+    script, written = part.script, ast.dump(part.node)
+    position = expressions.operands(script, part.node).index(part.operand)
+    for node in script.nodes:
+        if type(node) is type(part.node) and node is not part.node and ast.dump(node) == written:
+            yield dataclasses.replace(part, node=node, operand=expressions.operands(script, node)[position], alike=True)

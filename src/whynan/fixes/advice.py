@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 import re
 import statistics
@@ -10,15 +11,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from whynan.analysis.graph import ancestors
 from whynan.fixes import sizes
-from whynan.fixes.script import Script
+from whynan.fixes.script import EditableFile
 from whynan.fixes.spelling import example
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Finding, Trend
+from whynan.model.trace import Op, Value
 from whynan.ops.table import spec_of
 from whynan.ops.vocabulary import MOVES
 
 _UNUSUAL_INPUT = 100.0
+_REACH = 40
+_DENSITY = re.compile("exp|p[dm]f|prod")
 
 
 class Facts:
@@ -37,7 +42,7 @@ class Facts:
         """Whether the user's files that had a part in the step do something already."""
         ops = self.diagnosis.trace.ops if self.diagnosis.trace else []
         places = {place.file: place for place in (self.finding.location, *(op.location for op in ops)) if place}
-        scripts = filter(None, map(Script.load, places.values()))
+        scripts = filter(None, map(EditableFile.load, places.values()))
         return any(re.search(pattern, ast.unparse(script.tree)) for script in scripts)
 
     @property
@@ -51,8 +56,25 @@ class Facts:
         return is_epsilon or is_bound
 
 
-class Deeper(str):
+class RootAdvice(str):
     """Advice that goes to the root, and so still holds once the line has been patched."""
+
+
+def underflowed(diagnosis: Diagnosis) -> Op | None:
+    """The exponential or density whose result rounded to 0, and so made the blamed op's argument 0."""
+    op, arrays = diagnosis.op, diagnosis.arrays
+    argument = op.inputs[spec_of(op.name).operand] if op and op.inputs else None
+
+    def passes_on_zero(value: Value) -> bool:
+        return value in arrays and arrays[value].dtype.kind == "f" and not arrays[value].all()
+
+    for value in itertools.islice(ancestors([argument] if isinstance(argument, Value) else [], passes_on_zero), _REACH):
+        maker = value.producer
+        if maker and _DENSITY.fullmatch(maker.name) and passes_on_zero(value):
+            given = [arrays[operand] for operand in maker.operands if operand in arrays]
+            is_meant = any(np.isinf(array).any() or (maker.name == "prod" and not array.all()) for array in given)
+            return None if is_meant else maker
+    return None
 
 
 def inside_range(facts: Facts) -> Iterator[str]:
@@ -94,4 +116,4 @@ def scale_inputs(facts: Facts) -> Iterator[str]:
     if largest is not None and np.abs(largest).max() > _UNUSUAL_INPUT:
         with np.errstate(all="ignore"):
             spread = f"a mean of {rounded(largest.mean(), 3):g} and a deviation of {rounded(largest.std(), 3):g}"
-        yield Deeper(f"Standardise the inputs and targets: one of them has {spread} in this step")
+        yield RootAdvice(f"Standardise the inputs and targets: one of them has {spread} in this step")

@@ -7,8 +7,8 @@ import itertools
 from dataclasses import dataclass
 
 from whynan.analysis.graph import ancestors
-from whynan.fixes.script import Script
-from whynan.fixes.syntax import common_name, is_literal, name_of, operands
+from whynan.fixes.expressions import common_name, is_literal, name_of, operands
+from whynan.fixes.script import EditableFile
 from whynan.model.finding import Location
 from whynan.model.framework import FRAMEWORKS, Framework
 from whynan.model.trace import Op, Value
@@ -36,7 +36,7 @@ class Execution:
         return next(iter(self.ops[-1].outputs), None)
 
 
-def find_node(script: Script, location: Location, operation: str, backend: Framework) -> Syntax | None:
+def find_node(script: EditableFile, location: Location, operation: str, backend: Framework) -> Syntax | None:
     """Without columns, as on Python 3.10, it must be the only such operation on its line.
 
     That is no guide in JAX, where a library function on the same line may well be made of the same primitive.
@@ -48,7 +48,7 @@ def find_node(script: Script, location: Location, operation: str, backend: Frame
 
 
 class Binding:
-    def __init__(self, script: Script, trial: Trial) -> None:
+    def __init__(self, script: EditableFile, trial: Trial) -> None:
         self._script, self._calls = script, trial.calls
         places = {op: (op.location, op.name) for op in trial.calls if op.location and op.location.file == script.name}
         nodes = {place: find_node(script, *place, FRAMEWORKS[trial.backend]) for place in set(places.values())}

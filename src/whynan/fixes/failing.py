@@ -10,15 +10,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from whynan.fixes import syntax
+from whynan.fixes import expressions
 from whynan.fixes.binding import Binding, Execution, find_node
 from whynan.fixes.parts import Rewrite, Wrap
-from whynan.fixes.script import Script
+from whynan.fixes.script import EditableFile
 from whynan.fixes.spelling import form
 from whynan.fixes.writing import canonical
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Location
-from whynan.model.framework import FRAMEWORKS, KERAS, NUMPY
+from whynan.model.framework import FRAMEWORKS, KERAS
 from whynan.model.trace import Trace, Value
 from whynan.model.trial import Changes, Outcome, Trial
 from whynan.ops.spec import OpSpec
@@ -35,8 +35,8 @@ class FailingStep:
     def __init__(self, diagnosis: Diagnosis, trial: Trial) -> None:
         self.diagnosis, self.finding, self.trial = diagnosis, diagnosis.finding, trial
         self.backend = FRAMEWORKS[trial.backend]
-        self._scripts: dict[str, Script | None] = {}
-        self._bindings: dict[Script, Binding] = {}
+        self._scripts: dict[str, EditableFile | None] = {}
+        self._bindings: dict[EditableFile, Binding] = {}
         self._baseline: Outcome | None = None
         self._kept: set[Value] = set()
 
@@ -61,9 +61,9 @@ class FailingStep:
             has_loss and not self.finding.step and elements is not None and elements.count == math.prod(elements.shape)
         )
 
-    def script(self, location: Location | None) -> Script | None:
+    def script(self, location: Location | None) -> EditableFile | None:
         if location is not None and location.file not in self._scripts:
-            self._scripts[location.file] = Script.load(location)
+            self._scripts[location.file] = EditableFile.load(location)
         return self._scripts[location.file] if location else None
 
     def site(self, location: Location | None, operation: str = "") -> PatchSite | None:
@@ -76,7 +76,7 @@ class FailingStep:
         op = self.diagnosis.op
         return self.site(op.location, op.name) if op else None
 
-    def binding(self, script: Script) -> Binding:
+    def binding(self, script: EditableFile) -> Binding:
         if script not in self._bindings:
             self._bindings[script] = Binding(script, self.trial)
         return self._bindings[script]
@@ -94,13 +94,13 @@ class PatchSite:
     """One expression in the user's source."""
 
     failing: FailingStep
-    script: Script
+    script: EditableFile
     node: Syntax
     written_in: str | None = None  # the framework, where it is not the step's
 
     @property
     def name(self) -> str:
-        return syntax.name_of(self.node)
+        return expressions.name_of(self.node)
 
     @property
     def spec(self) -> OpSpec:
@@ -108,7 +108,7 @@ class PatchSite:
 
     @property
     def operands(self) -> list[ast.expr]:
-        return syntax.operands(self.script, self.node)
+        return expressions.operands(self.script, self.node)
 
     @property
     def runs(self) -> list[Execution]:
@@ -149,10 +149,10 @@ class PatchSite:
         """None where the form or the operand does not exist, or an operand cannot be written twice."""
         child = operand if isinstance(operand, ast.expr) else next(iter(self.operands[operand:]), None)
         text = form(self.dialect, name, **settings)
-        if child is None or text is None or syntax.is_literal(child) or not _may_fill(text, [child]):
+        if child is None or text is None or expressions.is_literal(child) or not _may_fill(text, [child]):
             return None
-        wrap = Wrap(self.script, self.node, child, text, list(others), on_arrays=form(NUMPY.name, name, **settings))
-        if all(map(syntax.can_repeat, others)):
+        wrap = Wrap(self.script, self.node, child, text, list(others))
+        if all(map(expressions.can_repeat, others)):
             return wrap
         wrap.name = next(self.script.free_names("prediction"))
         return wrap if len(others) == 1 and _always_runs(self.script, others[0]) else None
@@ -166,7 +166,7 @@ class PatchSite:
         moved = [operand for operand in operands if operand not in inside]
         if not isinstance(self.node, ast.expr):
             return None
-        if all(syntax.can_repeat(operand) and script.means_the_same(operand, self.node) for operand in moved):
+        if all(expressions.can_repeat(operand) and script.means_the_same(operand, self.node) for operand in moved):
             if _may_fill(text, operands):
                 return Rewrite(script, self.node, text, operands)
             can_be_named = len(operands) == 1 and _always_runs(script, operands[0])
@@ -179,7 +179,7 @@ class PatchSite:
         return None
 
 
-def _always_runs(script: Script, node: ast.expr) -> bool:
+def _always_runs(script: EditableFile, node: ast.expr) -> bool:
     """Once, whenever its statement does."""
     outers = itertools.takewhile(lambda outer: not isinstance(outer, ast.stmt), script.around(node))
     return not any(isinstance(outer, _CONDITIONAL) for outer in outers) and not hasattr(script.statement(node), "body")
@@ -187,4 +187,4 @@ def _always_runs(script: Script, node: ast.expr) -> bool:
 
 def _may_fill(text: str, operands: list[ast.expr]) -> bool:
     holes = re.findall(r"\b_(\d)\b", text)
-    return all(holes.count(str(i)) < 2 or syntax.can_repeat(operand) for i, operand in enumerate(operands))
+    return all(holes.count(str(i)) < 2 or expressions.can_repeat(operand) for i, operand in enumerate(operands))

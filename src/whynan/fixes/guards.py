@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from whynan.analysis.graph import ancestors
-from whynan.fixes import sizes, syntax
+from whynan.fixes import expressions, sizes
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, offer
 from whynan.fixes.spelling import literal
@@ -53,8 +53,8 @@ def _lost_epsilon(site: PatchSite, position: int) -> Candidates:
 
 def _logarithm(site: PatchSite) -> Candidates:
     outer = site.script.parent(site.node)
-    factors = [factor for factor in syntax.operands(site.script, outer or site.node) if factor is not site.node]
-    is_entropy = syntax.name_of(outer) == "mul" and [*map(ast.dump, factors)] == [*map(ast.dump, site.operands)]
+    factors = [factor for factor in expressions.operands(site.script, outer or site.node) if factor is not site.node]
+    is_entropy = expressions.name_of(outer) == "mul" and [*map(ast.dump, factors)] == [*map(ast.dump, site.operands)]
     if is_entropy and site.name == "log" and isinstance(outer, ast.expr):
         yield from offer("Use xlogy", site.at(outer).rewrite([*factors, *site.operands], "xlogy"), familiar=True)
     if is_entropy:
@@ -72,7 +72,7 @@ def _paired_logarithms(site: PatchSite) -> list[PatchSite]:
 
     def probability(other: PatchSite) -> str:
         argument = other.operands[0]
-        is_complement = isinstance(argument, ast.BinOp) and syntax.number(argument.left) == 1
+        is_complement = isinstance(argument, ast.BinOp) and expressions.number(argument.left) == 1
         return ast.dump(argument.right if is_complement else argument)  # type: ignore[attr-defined]
 
     statement, binding = site.script.statement(site.node), site.failing.binding(site.script)
@@ -150,7 +150,7 @@ def _maker(value: Value) -> str | None:
 
 def _length(site: PatchSite) -> Candidates:
     count, floor = 2 if site.name == "hypot" else 1, sizes.floor(site.failing.dtype)
-    options = syntax.options(site.script, site.node, after=count)
+    options = expressions.options(site.script, site.node, after=count)
     if options is not None:
         options = options.replace(", p=2", "").replace(", ord=2", "")
         rewrite = site.rewrite(site.operands[:count], f"safe_{site.name}", options=options, eps=floor)
@@ -178,7 +178,7 @@ def _alone_then_together(site: PatchSite, first: list[PatchSite]) -> Iterator[li
     yield first
     taken = {other.node for other in first}
     nodes = [node for node in site.failing.binding(site.script).nodes() if node not in taken]
-    alike = [site.at(node) for node in nodes if syntax.name_of(node) == site.name]
+    alike = [site.at(node) for node in nodes if expressions.name_of(node) == site.name]
     runs = [(other, run) for other in alike for run in other.runs if run.result and run.inputs]
     kept = site.failing.baseline(v for _, run in runs for v in (run.result, run.inputs[0]) if v).kept if runs else {}
     spoiled = {value for value, array in kept.items() if not np.isfinite(array).all()}

@@ -12,12 +12,11 @@ import numpy as np
 
 from whynan import source
 from whynan.analysis.numbers import every_one, ordinary, show
-from whynan.fixes import diffs, steadiness, syntax
+from whynan.fixes import diffs, expressions, steadiness
 from whynan.fixes.binding import Execution
 from whynan.fixes.failing import FailingStep
 from whynan.fixes.parts import Candidate, Elsewhere, Part, Wrap
-from whynan.fixes.script import Edit, Script
-from whynan.fixes.updates import in_update
+from whynan.fixes.script import Edit, EditableFile
 from whynan.model.finding import Fix
 from whynan.model.trace import Tensor, Trace, Value
 from whynan.model.trial import Changes, Outcome, Summary, TrialError
@@ -35,7 +34,7 @@ class Tried:
     excess: float = 0.0  # the loss, if the step is far larger than those before it
 
 
-def as_fix(title: str, script: Script, own: list[Edit]) -> tuple[Fix, dict[str, str]]:
+def as_fix(title: str, script: EditableFile, own: list[Edit]) -> tuple[Fix, dict[str, str]]:
     """The untested fix, and the new text of each file."""
     text = script.edited(own)
     if text is None:
@@ -53,7 +52,7 @@ def judge(failing: FailingStep, candidate: Candidate) -> Tried:
     if any(part.script is not script for part in candidate.parts):
         raise TrialError("a patch is for one file")
     fix, files = as_fix(candidate.title, script, [edit for part in candidate.parts for edit in part.edits()])
-    changes, replace = Changes(files=files), candidate.replace or in_update(failing, candidate)
+    changes, replace = Changes(files=files), candidate.replace
     if replace:
         before, after = _on_trace(failing.trace, lambda *_: None), _on_trace(failing.trace, replace)
     else:
@@ -116,10 +115,12 @@ def _on_trial(failing: FailingStep, candidate: Candidate, changes: Changes) -> t
 
 def _products(failing: FailingStep, part: Part) -> list[Execution]:
     """In `label * log(p)` the product is what counts, as most of the logarithms are multiplied by 0."""
-    outer = part.script.parent(part.node) if isinstance(part, Wrap) and syntax.name_of(part.node) == "log" else None
+    outer = (
+        part.script.parent(part.node) if isinstance(part, Wrap) and expressions.name_of(part.node) == "log" else None
+    )
     return (
         failing.binding(part.script).runs(outer)
-        if isinstance(outer, ast.expr) and syntax.name_of(outer) == "mul"
+        if isinstance(outer, ast.expr) and expressions.name_of(outer) == "mul"
         else []
     )
 

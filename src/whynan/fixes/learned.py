@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from whynan.fixes import sizes, syntax
-from whynan.fixes.failing import FailingStep, PatchSite
+from whynan.fixes import sizes
+from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, Part, Reassign, Rewrite, Wrap, offer
 from whynan.fixes.spelling import form, literal
 from whynan.model.trace import Op, Value
@@ -35,36 +35,12 @@ def is_unbounded(value: Value | float, reach: int = _REACH) -> bool:
 def made_positive(site: PatchSite, op: Op) -> Candidates:
     if spec_of(op.name).domain != NON_NEGATIVE and op.name != "pow":
         return
-    reader = site.script.parent(site.node)
-    if op.name == "log" and site.operands and syntax.name_of(reader) in ("nll_loss", "nllloss"):
-        part = site.rewrite(site.operands[:1], "log_softmax", axis=1)
-        yield from offer("These are logits, not probabilities: take their log_softmax", part, reshapes=True)
-    if (text := _positive(site)) and (node := _value_of(site)) is not None:
+    softplus, node = form(site.dialect, "softplus"), _value_of(site)
+    if softplus and node is not None:
+        text = f"{softplus} + {literal(max(sizes.floor(site.failing.dtype), 1e-6))}"
         title = f"Make `{ast.unparse(node)}` positive with softplus"
         parts = _for_all_readers(site, node, text)
         yield from offer(title, *parts, caveat=_FROM_THE_START, reshapes=True)
-
-
-def softplus_for_relu(failing: FailingStep) -> Candidates:
-    """A ReLU keeps a learned scale from being negative, but not from being 0."""
-    relu = next(
-        (op for op in failing.diagnosis.upstream if op.name not in MOVES | {"index", "mul", "square", "pow"}), None
-    )
-    site = (
-        failing.site(relu.location, relu.name)
-        if relu and relu.name == "relu" and is_unbounded(relu.inputs[0])
-        else None
-    )
-    if site and site.name == "relu" and (text := _positive(site)):
-        part = site.rewrite_as(site.operands[:1], text)
-        yield from offer(
-            "Use softplus in place of the ReLU, which gives 0", part, caveat=_FROM_THE_START, reshapes=True
-        )
-
-
-def _positive(site: PatchSite) -> str | None:
-    softplus = form(site.dialect, "softplus")
-    return softplus and f"{softplus} + {literal(max(sizes.floor(site.failing.dtype), 1e-6))}"
 
 
 def _value_of(site: PatchSite) -> ast.expr | None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from whynan.fixes.datasets import live_variables
 from whynan.fixes.failing import PatchSite
-from whynan.fixes.script import Edit
+from whynan.fixes.script import Edit, EditableFile
+from whynan.source import main_file
 
 
 def rebuilt(site: PatchSite) -> Iterator[tuple[str, list[Edit], object]]:
@@ -32,6 +34,14 @@ def rebuilt(site: PatchSite) -> Iterator[tuple[str, list[Edit], object]]:
     if len(trained) == 1:  # of several, such as a generator and its critic, only the author knows which was meant
         ((name, model),) = trained.items()
         yield f"Give the optimizer the parameters of `{name}`", [Edit(*script.span(owner), name)], model
+
+
+def live_variables(script: EditableFile) -> dict[str, Any]:
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename == script.path]
+    main = vars(sys.modules["__main__"]) if main_file() == script.path else {}
+    return {
+        name: thing for frame in frames[::-1] for name, thing in (frame.f_globals | dict(frame.f_locals)).items()
+    } or main
 
 
 def _last_to_set(statements: list[ast.stmt], model: ast.expr) -> ast.stmt | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from whynan.fixes.binding import Binding, Execution
-from whynan.fixes.script import Edit, Script
+from whynan.fixes.script import Edit, EditableFile
 from whynan.fixes.spelling import literal
 from whynan.fixes.writing import replacement, spell, whole_text
 from whynan.model.trace import Op, Value
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Part(ABC):
-    script: Script
+    script: EditableFile
     alike: bool = field(default=False, kw_only=True)  # it repeats another part elsewhere, and need not have run
 
     @abstractmethod
@@ -72,7 +72,6 @@ class Wrap(Part):
     form: str
     others: list[ast.expr] = field(default_factory=list)
     name: str | None = None  # for the first of the others, if it cannot be written again
-    on_arrays: str | None = None  # the same form in NumPy
 
     def edits(self) -> list[Edit]:
         spelled = spell(self.script, self.form)
@@ -196,18 +195,16 @@ class Elsewhere(Part):
 
     edit: list[Edit]
     keywords: dict[Op, dict[str, Any]] = field(default_factory=dict)
-    in_float32: set[Op] = field(default_factory=set)
 
     def edits(self) -> list[Edit]:
         return self.edit
 
     def change(self, changes: Changes, binding: Binding) -> list[Execution]:
         changes.keywords.update(self.keywords)
-        changes.in_float32 |= self.in_float32
-        return [Execution([op]) for op in (*self.keywords, *self.in_float32)]
+        return [Execution([op]) for op in self.keywords]
 
 
-def _naming(script: Script, node: ast.expr, name: str) -> list[Edit]:
+def _naming(script: EditableFile, node: ast.expr, name: str) -> list[Edit]:
     named = f"{name} = {whole_text(script, node)}"
     return [script.line_before(script.statement(node), named), replacement(script, node, name, [])]
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from whynan.analysis.graph import ancestors
 from whynan.analysis.numbers import limits
-from whynan.fixes import sizes, syntax
+from whynan.fixes import expressions, sizes
 from whynan.fixes.failing import PatchSite
-from whynan.fixes.parts import Candidates, Elsewhere, Part, Renumber, WithoutAutocast, offer
+from whynan.fixes.parts import Candidates, Part, Renumber, WithoutAutocast, offer
 from whynan.fixes.spelling import literal
-from whynan.fixes.writing import assigned_once, with_keyword
+from whynan.fixes.writing import assigned_once
 
 _REACH = 200
 
@@ -41,7 +41,7 @@ def finite_operands(site: PatchSite, caveat: str | None = None) -> Candidates:
 def _infinite_literals(site: PatchSite, mask_value: float) -> Iterator[Renumber]:
     for child in site.operands:
         written = assigned_once(site.script, child) if isinstance(child, ast.Name) else child
-        if written and (old := syntax.number(written)) and abs(old) > float(limits(site.failing.dtype).max):
+        if written and (old := expressions.number(written)) and abs(old) > float(limits(site.failing.dtype).max):
             yield Renumber(site.script, site.node, child, old, math.copysign(mask_value, old))
 
 
@@ -52,32 +52,18 @@ def mask_in_range(site: PatchSite) -> Candidates:
 
 def in_float32(site: PatchSite) -> Candidates:
     """Only PyTorch goes on with the wider result, as the others' next op would have to change too."""
-    if site.failing.dtype != "float16" or not site.failing.backend.repeats_calls or site.name not in syntax.MATHEMATICS:
+    if (
+        site.failing.dtype != "float16"
+        or not site.failing.backend.repeats_calls
+        or site.name not in expressions.MATHEMATICS
+    ):
         return
     tensors = list(dict.fromkeys(child for child, _, array in site.arrays() if array.dtype.kind == "f"))
     parts: list[Part | None] = [site.guard(child, "float32") for child in tensors]
     names = [node for child in tensors for node in ast.walk(child) if isinstance(node, ast.Name)]
     if site.name == "matmul" and any(op.attrs["autocast"] for run in site.runs for op in run.ops):
         plain = next((child for child in tensors if child in names), next(iter(tensors), None))
-        if plain is None or not syntax.can_repeat(plain):
+        if plain is None or not expressions.can_repeat(plain):
             return
         parts.append(WithoutAutocast(site.script, site.script.statement(site.node), plain))
     yield from offer(f"Compute the {site.name} in float32", *parts)
-
-
-def layer_in_float32(site: PatchSite) -> Candidates:
-    """A Keras layer of the user's own leaves mixed precision when it is made with a dtype."""
-    failing, script = site.failing, site.script
-    module = failing.diagnosis.op and failing.diagnosis.op.module
-    layer = next((outer for outer in script.around(site.node) if isinstance(outer, ast.ClassDef)), None)
-    if not (module and layer and failing.dtype == "float16" and failing.backend.recasts_ops):
-        return
-    calls = [n for n in ast.walk(script.tree) if isinstance(n, ast.Call) and ast.unparse(n.func) == layer.name]
-    starts = [method for method in layer.body if isinstance(method, ast.FunctionDef) and method.name == "__init__"]
-    passes_on = all(start.args.kwarg and ast.unparse(start).count(f"**{start.args.kwarg.arg}") > 1 for start in starts)
-    ops = {op for op in failing.trial.calls if op.module == module}
-    readers = [op for op in failing.trial.calls if op not in ops and any(v.producer in ops for v in op.operands)]
-    # Only a layer's call casts the wider result back. An op in the user's own code would refuse it.
-    is_recast = not any((reader := failing.site(op.location)) and reader.name == op.name for op in readers)
-    if len(calls) == 1 and passes_on and is_recast and (edit := with_keyword(script, calls[0], "dtype", '"float32"')):
-        yield from offer(f"Let {layer.name} compute in float32", Elsewhere(script, [edit], in_float32=ops))

@@ -36,7 +36,7 @@ def encoding_of(content: bytes) -> str:
     return tokenize.detect_encoding(io.BytesIO(content).readline)[0].removesuffix("-sig")
 
 
-class Script(SourceFile):
+class EditableFile(SourceFile):
     """A file as it is on disk, byte for byte, since a patch must apply to it."""
 
     def __init__(self, name: str, path: str, text: str, digest: str | None) -> None:
@@ -46,7 +46,7 @@ class Script(SourceFile):
         self.newline = next(iter(re.findall(r"\r\n|\n", text)), "\n")
 
     @classmethod
-    def load(cls, location: Location) -> Script | None:
+    def load(cls, location: Location) -> EditableFile | None:
         path = os.path.normpath(source.absolute_path(location))
         if not source.is_user_file(path if os.path.isfile(path) else location.file):
             return None

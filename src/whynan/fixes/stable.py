@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from whynan.analysis.graph import ancestors, nearest
-from whynan.fixes import syntax
+from whynan.fixes import expressions
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidate, Rewrite, offer
 from whynan.fixes.spelling import form
@@ -29,10 +29,10 @@ class FormMatch:
     def call(self, node: ast.AST | None, name: str) -> list[ast.expr] | None:
         """The operands, if the node is this operation."""
         defined = self.script.definition(node) if isinstance(node, ast.expr) else None
-        if defined is None or syntax.name_of(defined) != name or not syntax.operands(self.script, defined):
+        if defined is None or expressions.name_of(defined) != name or not expressions.operands(self.script, defined):
             return None
         self.read.append(defined)
-        return syntax.operands(self.script, defined)
+        return expressions.operands(self.script, defined)
 
     def argument(self, node: ast.AST | None, name: str) -> ast.expr | None:
         return next(iter(self.call(node, name) or ()), None)
@@ -41,7 +41,7 @@ class FormMatch:
         """The x of 1 + x, x + 1, 1 - x or 1 / x."""
         pair = (self.call(node, name) or [])[:2]
         for one, other in (pair, pair[::-1])[: 2 if name == "add" else 1] if len(pair) == 2 else ():
-            if syntax.number(one) == 1:
+            if expressions.number(one) == 1:
                 return other
         return None
 
@@ -55,7 +55,7 @@ class FormMatch:
     def squared(self, node: ast.AST | None) -> ast.expr | None:
         """The x of square(x), x ** 2 or x * x."""
         left, right, *_ = self.call(node, "pow") or (None, None)
-        if right and syntax.number(right) == 2:
+        if right and expressions.number(right) == 2:
             return left
         left, right, *_ = self.call(node, "mul") or (None, None)
         return left if left and right and ast.dump(left) == ast.dump(right) else self.argument(node, "square")
@@ -85,7 +85,7 @@ class FormMatch:
 
     def _axis(self, node: ast.AST) -> int:
         """A wrong guess does no harm, as the trial then finds that the sound values have moved."""
-        written = syntax.axis_of(self.script, node)
+        written = expressions.axis_of(self.script, node)
         ran = (op.attrs.get("axis") for op in self.site.failing.diagnosis.upstream if op.name == "softmax")
         return next((axis for axis in (written, *ran) if isinstance(axis, int)), -1)
 
@@ -125,7 +125,7 @@ def _softplus(match: FormMatch, node: ast.expr) -> Rewrite | None:
 
 def _logsumexp(match: FormMatch, node: ast.expr) -> Rewrite | None:
     terms = match.argument(match.argument(node, "log"), "sum")
-    options = syntax.options(match.script, match.read[-1]) if terms else None
+    options = expressions.options(match.script, match.read[-1]) if terms else None
     power = match.argument(terms, "exp")
     if power is None or options is None:
         return None
@@ -136,14 +136,14 @@ def _logsumexp(match: FormMatch, node: ast.expr) -> Rewrite | None:
 
 def _logcumsumexp(match: FormMatch, node: ast.expr) -> Rewrite | None:
     terms = match.argument(match.argument(node, "log"), "cumsum")
-    options = syntax.options(match.script, match.read[-1]) if terms else None
+    options = expressions.options(match.script, match.read[-1]) if terms else None
     power = match.argument(terms, "exp")
     return None if power is None or options is None else match.site.rewrite([power], "logcumsumexp", options=options)
 
 
 def _sum_of_logs(match: FormMatch, node: ast.expr) -> Rewrite | None:
     factors = match.argument(match.argument(node, "log"), "prod")
-    options = syntax.options(match.script, match.read[-1]) if factors else None
+    options = expressions.options(match.script, match.read[-1]) if factors else None
     return None if factors is None or options is None else match.site.rewrite([factors], "sum_of_logs", options=options)
 
 
@@ -170,7 +170,9 @@ _PATTERNS: dict[str, tuple[str, Callable[[FormMatch, ast.expr], Rewrite | None]]
 def candidates(site: PatchSite) -> Iterator[Candidate]:
     """One for each stable form of an expression that the blamed one is part of."""
     script = site.script
-    forms = {node: spec_of(syntax.name_of(node)).stable for node in ast.walk(script.tree) if isinstance(node, ast.expr)}
+    forms = {
+        node: spec_of(expressions.name_of(node)).stable for node in ast.walk(script.tree) if isinstance(node, ast.expr)
+    }
     for name, (title, pattern) in _PATTERNS.items():
         matches = {node: FormMatch(site.at(node)) for node in forms if name in forms[node]}
         found = [(match, part) for node, match in matches.items() if (part := pattern(match, node))]
@@ -198,8 +200,8 @@ def two_pass_variance(site: PatchSite) -> Iterator[Candidate]:
         (terms, total), (again, _) = match.mean(squares), match.mean(match.squared(mean))
         values = match.squared(terms)
         if total and values and again and ast.dump(values) == ast.dump(again):
-            options = syntax.options(site.script, total)
+            options = expressions.options(site.script, total)
             part = None if options is None else site.at(defined).rewrite([values], "variance", options=options)
             title = "Subtract the mean before squaring, as the one-pass formula cancels to noise"
             yield from offer(title, part, exact=True, reshapes=True)
-        pending += syntax.operands(site.script, defined)
+        pending += expressions.operands(site.script, defined)

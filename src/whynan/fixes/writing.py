@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from whynan.fixes.script import Edit, Script
+from whynan.fixes.script import Edit, EditableFile
 from whynan.fixes.spelling import USUAL_ALIASES
 from whynan.model.trial import TrialError
 
@@ -41,7 +41,7 @@ def canonical(name: str) -> str:
     return _SAME_LIBRARY.sub(lambda match: "" if match[0].endswith(".") else "tensorflow", name)
 
 
-def spell(script: Script, form: str) -> Spelled:
+def spell(script: EditableFile, form: str) -> Spelled:
     spelled = Spelled("", {}, [])
 
     def respell(match: re.Match[str]) -> str:
@@ -66,7 +66,7 @@ def spell(script: Script, form: str) -> Spelled:
     return spelled
 
 
-def replacement(script: Script, node: ast.expr, form: str, operands: Sequence[ast.expr]) -> Edit:
+def replacement(script: EditableFile, node: ast.expr, form: str, operands: Sequence[ast.expr]) -> Edit:
     """The edit that puts `form`, with the text of `operands` in it, where `node` is."""
     tree = ast.parse(form, mode="eval")
     (start, end), text = script.span(node), form
@@ -88,15 +88,6 @@ def replacement(script: Script, node: ast.expr, form: str, operands: Sequence[as
     return Edit(start, end, text)
 
 
-def filled(script: Script, form: str, operands: Sequence[ast.expr]) -> str:
-    """`form` with the text of `operands` in it, for a statement of its own."""
-    for hole, outer in _holes(ast.parse(form, mode="eval")):
-        operand = operands[int(hole.id[1])]
-        own = f"({script.text_of(operand)})" if _needs_brackets(operand, hole, outer) else whole_text(script, operand)
-        form = form[: hole.col_offset] + own + form[hole.end_col_offset :]
-    return form
-
-
 def _holes(tree: ast.AST) -> list[tuple[ast.Name, ast.AST]]:
     """With what encloses each, the last first."""
     pairs = [(child, outer) for outer in ast.walk(tree) for child in ast.iter_child_nodes(outer)]
@@ -104,7 +95,7 @@ def _holes(tree: ast.AST) -> list[tuple[ast.Name, ast.AST]]:
     return sorted(holes, key=lambda pair: -pair[0].col_offset)
 
 
-def whole_text(script: Script, node: ast.expr) -> str:
+def whole_text(script: EditableFile, node: ast.expr) -> str:
     text = script.text_of(node)
     return text if _is_whole(text) else f"({text})"
 
@@ -118,7 +109,7 @@ def _is_whole(text: str) -> bool:
     return True
 
 
-def _is_bracketed(script: Script, node: ast.expr) -> tuple[int, int] | None:
+def _is_bracketed(script: EditableFile, node: ast.expr) -> tuple[int, int] | None:
     """The span of the node with its own brackets, if it has any."""
     start, end = script.span(node)
     before, after = script.text[:start].rstrip(), re.match(r"(\s|#[^\r\n]*)*\)", script.text[end:])
@@ -154,7 +145,7 @@ def _needs_brackets(inner: ast.AST, place: ast.AST, outer: ast.AST | None) -> bo
     return isinstance(inner, ast.NamedExpr)
 
 
-def with_keyword(script: Script, call: ast.Call, name: str, value: str) -> Edit | None:
+def with_keyword(script: EditableFile, call: ast.Call, name: str, value: str) -> Edit | None:
     """The edit that passes `name=value`. It follows `**settings` to a dictionary that is written out once."""
     for keyword in call.keywords:
         if keyword.arg == name:
@@ -178,7 +169,7 @@ def with_keyword(script: Script, call: ast.Call, name: str, value: str) -> Edit 
     return Edit(position, position, f", {name}={value}")
 
 
-def assigned_once(script: Script, node: ast.expr) -> ast.expr | None:
+def assigned_once(script: EditableFile, node: ast.expr) -> ast.expr | None:
     """What a name or an attribute is given, if the file assigns to it in one place only."""
     text = ast.unparse(node)
     assignments = (statement for statement in ast.walk(script.tree) if isinstance(statement, ast.Assign))

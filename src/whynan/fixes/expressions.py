@@ -6,7 +6,7 @@ import ast
 import math
 import re
 
-from whynan.fixes.script import Script
+from whynan.fixes.script import EditableFile
 from whynan.ops.spec import REALS
 from whynan.ops.table import SYNONYMS, spec_of
 from whynan.ops.vocabulary import ELEMENTWISE, REDUCTIONS, SOFTMAXES, names
@@ -44,7 +44,7 @@ def can_fail(node: ast.AST | None) -> bool:
     return bool(spec.poles or spec.overflow or spec.domain != REALS or spec.name in ("pow", "mean", "std", "var"))
 
 
-def receiver(script: Script, node: ast.AST) -> ast.expr | None:
+def receiver(script: EditableFile, node: ast.AST) -> ast.expr | None:
     """The tensor whose method is called."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and name_of(node) in _METHODS):
         return None
@@ -55,7 +55,7 @@ def receiver(script: Script, node: ast.AST) -> ast.expr | None:
     return None if is_module or ast.unparse(owner) in _NOT_TENSORS else owner
 
 
-def operands(script: Script, node: ast.AST) -> list[ast.expr]:
+def operands(script: EditableFile, node: ast.AST) -> list[ast.expr]:
     """In mathematical order, with the values of keywords last."""
     if isinstance(node, ast.BinOp):
         return [node.left, node.right]
@@ -68,7 +68,7 @@ def operands(script: Script, node: ast.AST) -> list[ast.expr]:
     return []
 
 
-def options(script: Script, node: ast.AST, after: int = 1) -> str | None:
+def options(script: EditableFile, node: ast.AST, after: int = 1) -> str | None:
     """A call's further arguments, each after a comma. None unless they are all literals."""
     rest = operands(script, node)[after:]
     if not all(map(is_literal, rest)):
@@ -79,7 +79,7 @@ def options(script: Script, node: ast.AST, after: int = 1) -> str | None:
     )
 
 
-def axis_of(script: Script, node: ast.AST) -> int | None:
+def axis_of(script: EditableFile, node: ast.AST) -> int | None:
     """The axis that a reduction or a softmax names with a literal."""
     for position, child in enumerate(operands(script, node)[1:]):
         outer = script.parent(child)
