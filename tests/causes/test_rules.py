@@ -6,6 +6,7 @@ import pytest
 from whynan import causes
 from whynan.analysis import evidence
 from whynan.analysis.birth import Birth
+from whynan.causes import bad_weights
 from whynan.model.trace import Op, Value
 
 
@@ -43,3 +44,16 @@ def test_operands_that_cannot_have_given_the_result_are_not_shown(name, operands
 def test_every_module_is_a_cause_with_a_page(name):
     assert isinstance(causes.named(name), causes.Cause)
     assert "## What to do" in causes.page(name)
+
+
+def test_a_cause_of_a_later_release_has_the_default_flags():
+    later = causes.named("cosmic-ray")
+    assert later.may_be_in_samples and not (later.came_from_outside or later.spoils_weights)
+
+
+def test_spoiled_optimizer_state_is_told_from_plain_facts():
+    facts = {"parameter": "head.bias", "count": 2, "size": 10, "location": None, "step": 0, "framework": "torch"}
+    finding = bad_weights.spoiled_optimizer_state(["exp_avg", "exp_avg_sq"], loaded_from="from last.pt", **facts)
+    assert (finding.cause, finding.title) == ("bad-weights", "the optimizer's `exp_avg` of `head.bias` is not finite")
+    assert "2 of the 10 values" in finding.why and "as they were loaded from last.pt." in finding.why
+    assert finding.notes == ["1 more of the optimizer's tensors is not finite: `exp_avg_sq`."] and finding.fixes

@@ -35,8 +35,6 @@ def test_a_stable_softmax_is_no_suspect(tmp_path):
     assert (coverage.steps, coverage.suspects) == (2, 0)
 
 
-def test_a_norm_of_a_blank_sample_is_foreseen_unless_a_cond_is_before_it(tmp_path):
+def test_a_norm_of_a_blank_sample_is_foreseen(tmp_path):
     loss = "jnp.linalg.norm(x @ weights, axis=1).mean()"
     assert marked(check_script(tmp_path, PROGRAM.format(loss=loss, loop=JITTED))) == [("singular-gradient", True)]
-    guarded = f"jax.lax.cond(x.any(axis=1).all(), lambda: {loss}, lambda: 0.0)"
-    assert check_script(tmp_path, PROGRAM.format(loss=guarded, loop=JITTED)).hazards == []

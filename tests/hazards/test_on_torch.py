@@ -189,26 +189,15 @@ def test_a_mask_at_work_is_a_hazard_only_with_a_record_that_it_hides_whole(tmp_p
     assert marked(report) == [("fully-masked", True)] and report.hazards[0].records[0].index == 222
 
 
-@pytest.mark.parametrize(
-    ("setup", "body"),
-    [
-        ("", "loss, chosen = out.sum(), y == 3\nif chosen.any():\n    loss = out[chosen].mean()"),
-        ("", "count = (y == 3).sum()\nloss = out.sum() / count if count > 0 else out.sum()"),
-        ("def part(a, m): return a[m].mean()", "if not (y == 3).any():\n    continue\nloss = part(out, y == 3)"),
-    ],
-)
-def test_an_op_behind_the_programs_own_test_is_named_as_not_covered(tmp_path, setup, body):
-    report = check(tmp_path, body, setup)
-    assert report.hazards == [] and "unless the test on line" in report.coverage.gaps[0]
+def test_an_op_behind_the_programs_own_test_is_listed_with_a_caveat(tmp_path):
+    body = "loss, chosen = out.sum(), y == 3\nif chosen.any():\n    loss = out[chosen].mean()  # HERE"
+    report = check(tmp_path, body)
+    assert marked(report) == [("empty-reduction", True)] and "If it tests for this case" in report.hazards[0].notes[-1]
 
 
-def test_a_test_of_the_batchs_size_does_not_protect_a_logarithm(tmp_path):
-    assert marked(check(tmp_path, f"if len(x) < 2:\n    continue\n{LOG_OF_SOFTMAX}")) == [("log-of-zero", True)]
-
-
-@pytest.mark.parametrize(("test", "count"), [("if not loss.isfinite(): continue", 0), ("assert loss.isfinite()", 1)])
-def test_a_loss_that_the_program_skips_is_no_hazard_and_one_that_it_dies_on_is(tmp_path, test, count):
-    assert len(check(tmp_path, f"{LOG_OF_SOFTMAX}\n{test}").hazards) == count
+@pytest.mark.parametrize("test", ["if not loss.isfinite(): continue", "assert loss.isfinite()"])
+def test_what_the_program_does_with_a_bad_loss_changes_no_hazard(tmp_path, test):
+    assert marked(check(tmp_path, f"{LOG_OF_SOFTMAX}\n{test}")) == [("log-of-zero", True)]
 
 
 def test_a_branch_that_did_not_run_is_named(tmp_path):
