@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,6 @@ import pytest
 
 from support.programs import ROOT, execute
 from whynan import causes
-from whynan.explain import manual
 from whynan.explain.known import MESSAGES
 
 # Runs each program as its own script, in one process so that each framework is imported once.
@@ -38,9 +38,10 @@ EXAMPLES = {cause: re.findall(r"```python\n(.*?)```", causes.page(cause), re.DOT
 PROGRAMS |= {cause: "print('cured')\n".join(blocks) for cause, blocks in EXAMPLES.items() if blocks}
 
 
-@pytest.mark.parametrize(("name", "build"), [("causes.md", manual.causes_page), ("errors.md", manual.errors_page)])
+@pytest.mark.parametrize(("name", "build"), [("causes.md", "causes_page"), ("errors.md", "errors_page")])
 def test_the_page_is_current(name, build):
-    assert (ROOT / "docs" / name).read_text(encoding="utf-8") == build(), "run: python -m whynan.explain.manual docs"
+    page = runpy.run_path(str(ROOT / "docs" / "generate.py"))[build]()
+    assert (ROOT / "docs" / name).read_text(encoding="utf-8") == page, "run: python docs/generate.py"
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from whynan.kernels.backend import Backend, Kernel, Script, Setting, real
+from whynan.kernels.backend import Backend, Kernel, KernelCode, Setting, real
 from whynan.kernels.probe import boundary
 from whynan.kernels.probe.examine import Examiner
 from whynan.kernels.probe.experiment import Unsupported
@@ -28,10 +28,10 @@ class NumPy(Backend):
         return {}
 
     def program(self, kernel, setting):
-        return Script([], [f"y = {kernel.call}" if setting.direction == "forward" else f"grads = [{kernel.call}]"])
+        return KernelCode([], [f"y = {kernel.call}" if setting.direction == "forward" else f"grads = [{kernel.call}]"])
 
     def shape_program(self, kernel, dtype):
-        return Script([], ["y = x"])
+        return KernelCode([], ["y = x"])
 
     def numpy(self, tensor):
         return np.asarray(tensor, float)

@@ -1,7 +1,8 @@
 """whynan saw a non-finite value, and could not tell where it was born.
 
 It says so rather than guess. Usually the step gave a finite result when it was run again, or the value was
-born where whynan cannot see, such as in a custom kernel or another process. The finding's notes say what was
+born where whynan cannot see, such as in a custom kernel or another process. While a run goes on, whynan does not
+run a PyTorch model again, so it cannot tell what happened inside one either. The finding's notes say what was
 observed. A fault that does not come back points at a race, unwritten memory, a nondeterministic kernel or
 failing hardware.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import itertools
 import math
 from collections.abc import Iterator
@@ -22,7 +21,6 @@ from whynan.model.trace import Op, Value
 from whynan.ops.spec import SIGNED_UNIT
 from whynan.ops.table import spec_of
 from whynan.ops.vocabulary import MOVES
-from whynan.source.syntax import expression_at
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -204,11 +202,10 @@ class Batches:
 
 
 def _is_in_a_librarys_layer(op: Op) -> bool:
-    """As opposed to the user's own layer, whose line spells the op out."""
-    call = expression_at(op.location)
-    spellings = (op.name, *spec_of(op.name).synonyms)
-    calls_more = call is None or (isinstance(call, ast.Call) and not ast.unparse(call.func).endswith(spellings))
-    return op.library is not None and op.module is not None and calls_more
+    """Whether a library's module made the op. A function that only carries the op out, such as `norm`, is no layer."""
+    if op.library is None or op.module is None:
+        return False
+    return not (op.library.function or "").endswith((op.name, *spec_of(op.name).synonyms))
 
 
 def _are_alike(one: Value, other: Value) -> bool:

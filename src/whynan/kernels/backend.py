@@ -109,11 +109,14 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Script:
+class KernelCode:
     """`setup` runs once. `body` starts from NumPy arrays, and sets `y`, or `grads` in a backward pass."""
 
     setup: list[str]
     body: list[str]
+
+
+Script = KernelCode
 
 
 @dataclass(frozen=True)
@@ -143,13 +146,13 @@ class Backend(ABC):
         """What decides, with the libraries' versions, which kernel runs."""
 
     @abstractmethod
-    def program(self, kernel: Kernel, setting: Setting) -> Script: ...
+    def program(self, kernel: Kernel, setting: Setting) -> KernelCode: ...
 
     @abstractmethod
     def numpy(self, tensor: Any) -> Array:
         """The tensor's values in float64."""
 
-    def shape_program(self, kernel: Kernel, dtype: str) -> Script:
+    def shape_program(self, kernel: Kernel, dtype: str) -> KernelCode:
         """The cheapest program whose `y` has the shape of the kernel's output."""
         return self.program(kernel, Setting(dtype))
 

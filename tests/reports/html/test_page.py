@@ -108,3 +108,9 @@ def test_any_numbers_give_finite_geometry(trend, elements, picture):
     finding = dataclasses.replace(Finding("unknown", "t", step=50), trend=trend, elements=elements, pictures=[picture])
     geometry = re.findall(r' (?:points|d|x|y|width|height|opacity)="(.*?)"', render_inline(finding))
     assert not re.search("nan|inf", " ".join(geometry))
+
+
+@pytest.mark.parametrize(("level", "colour"), [("error", "bad"), ("warning", "warn"), ("note", "warn")])
+def test_a_finding_shows_its_level(level, colour):
+    page = render_inline(Finding("overflow", "exp(100) made the loss infinite", step=4, level=level))
+    assert f'class="tag {colour}"' in page and f"{level} · step 4" in Page(page).text

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan.kernels.backend import UPSTREAM, Argument, Backend, Kernel, Script, Setting
+from whynan.kernels.backend import UPSTREAM, Argument, Backend, Kernel, KernelCode, Setting
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -81,7 +81,7 @@ class Experiment:
         raise IndexError(position)
 
 
-def _define(program: Script, names: list[str], result: str) -> Callable[..., Any]:
+def _define(program: KernelCode, names: list[str], result: str) -> Callable[..., Any]:
     body = textwrap.indent("\n".join([*program.body, f"return {result}"]), "    ")
     namespace: dict[str, Any] = {"np": np}
     exec("\n".join([*program.setup, f"def run({', '.join(names)}):", body]), namespace)

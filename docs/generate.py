@@ -1,9 +1,8 @@
-"""Write the pages of the manual that come from the catalogue: `python -m whynan.explain.manual docs`."""
+"""Write the pages of the manual that come from the catalogue: `python docs/generate.py`."""
 
 from __future__ import annotations
 
 import re
-import sys
 import textwrap
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from whynan import causes
 from whynan.explain.known import MESSAGES
 from whynan.explain.known.message import Message
 
-_GENERATED = "<!-- Generated from {}. To update: python -m whynan.explain.manual docs -->"
+_GENERATED = "<!-- Generated from {}. To update: python docs/generate.py -->"
 
 
 def causes_page() -> str:
@@ -72,5 +71,5 @@ def _wrap(text: str, indent: str = "") -> str:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1], "causes.md").write_text(causes_page(), encoding="utf-8")
-    Path(sys.argv[1], "errors.md").write_text(errors_page(), encoding="utf-8")
+    Path(__file__).with_name("causes.md").write_text(causes_page(), encoding="utf-8")
+    Path(__file__).with_name("errors.md").write_text(errors_page(), encoding="utf-8")
