@@ -78,16 +78,6 @@ CURES = {
         "loss = F.mse_loss(model((x - mean) * torch.rsqrt(var + 1e-5)), y)",
         "var = x.var(0, correction=0)",
     ),
-    "a variance from a ReLU": (
-        "",
-        "z = model(x)\nvar = F.relu(z[:, 1])\nloss = (var.log() + (y[:, 0] - z[:, 0]) ** 2 / var).mean()",
-        "var = F.softplus(z[:, 1]) + 1e-6",
-    ),
-    "the likelihood of a mixture": (
-        "Y[3, 0] = 50",
-        "w, logp = x[:, :2].softmax(1), -((y - model(x)) ** 2)\nloss = -torch.log((w * logp.exp()).sum(1)).mean()",
-        "-torch.logsumexp(torch.log(w) + logp, 1).mean()",
-    ),
     "probabilities from elsewhere, of which only the true class counts": (
         "net = nn.Sequential(model, nn.Softmax(1))\nX[3] *= 300",
         "p = net(x)\nloss = -(F.one_hot(p.argmax(1), 2) * torch.log(p)).mean()",
@@ -113,16 +103,6 @@ CURES = {
         "z = -model(x).abs() - 1e-9\nloss = -torch.where(z > -0.7, z, torch.log1p(-z.exp())).mean()",
         "clamp_min(-0.999999)",
     ),
-    "a target of kl_div that underflows": (
-        "X[3] *= 300",
-        "logp = model(x).log_softmax(1)\nloss = F.kl_div(y.log_softmax(1), logp.exp(), reduction='sum')",
-        "logp, reduction='sum', log_target=True)",
-    ),
-    "a target of KLDivLoss that is logarithms": (
-        "criterion = nn.KLDivLoss(reduction='sum')",
-        "loss = criterion(model(x).log_softmax(1), y.log_softmax(1))",
-        "nn.KLDivLoss(reduction='sum', log_target=True)",
-    ),
     "labels that are all ignored": (
         "",
         "labels = y.argmax(1) if step != 3 else torch.full((16,), -100)\nloss = F.cross_entropy(model(x), labels)",
@@ -138,16 +118,6 @@ CURES = {
         "loss = F.mse_loss(model(x), y)",
         "/ np.where(raw.std((0, 1)) == 0, 1, raw.std((0, 1)))",
     ),
-    "a bias set from data with gaps": (
-        "raw = np.array([[1, 2], [np.nan, 4]], 'float32')\nmodel.bias.data.copy_(torch.from_numpy(raw.mean(axis=0)))",
-        "loss = F.mse_loss(model(x), y)",
-        "np.nanmean(raw, axis=0)",
-    ),
-    "a kernel that underflows for one sample": (
-        "X[3, 0] = 30",
-        "kernel = torch.exp(-(x**2))\nloss = F.mse_loss(model(kernel / (kernel @ torch.ones(4, 1))), y)",
-        "kernel = torch.exp(-(x**2)) + 1e-30",
-    ),
 }
 
 
@@ -156,8 +126,6 @@ CURES = {
     some_need_columns(
         CURES,
         "the scale of a distribution",
-        "a target of kl_div that underflows",
-        "a target of KLDivLoss that is logarithms",
         "labels that are all ignored",
         "a constant column that NumPy standardised",
     ),
@@ -166,6 +134,47 @@ def test_the_cure_goes_to_the_birth(train, name):
     before, body, wanted = CURES[name]
     mended = train(body, before)
     assert wanted in (mended.after or ""), mended.finding.fixes
+
+
+ADVICE = {
+    "a variance from a ReLU": (
+        "",
+        "z = model(x)\nvar = F.relu(z[:, 1])\nloss = (var.log() + (y[:, 0] - z[:, 0]) ** 2 / var).mean()",
+        "away from 0",
+    ),
+    "the likelihood of a mixture": (
+        "Y[3, 0] = 50",
+        "w, logp = x[:, :2].softmax(1), -((y - model(x)) ** 2)\nloss = -torch.log((w * logp.exp()).sum(1)).mean()",
+        "add them with `torch.logsumexp",
+    ),
+    "a target of kl_div that underflows": (
+        "X[3] *= 300",
+        "logp = model(x).log_softmax(1)\nloss = F.kl_div(y.log_softmax(1), logp.exp(), reduction='sum')",
+        "log_target=True",
+    ),
+    "a target of KLDivLoss that is logarithms": (
+        "criterion = nn.KLDivLoss(reduction='sum')",
+        "loss = criterion(model(x).log_softmax(1), y.log_softmax(1))",
+        "log_target=True",
+    ),
+    "a bias set from data with gaps": (
+        "raw = np.array([[1, 2], [np.nan, 4]], 'float32')\nmodel.bias.data.copy_(torch.from_numpy(raw.mean(axis=0)))",
+        "loss = F.mse_loss(model(x), y)",
+        "Check the values where they are set",
+    ),
+    "a kernel that underflows for one sample": (
+        "X[3, 0] = 30",
+        "kernel = torch.exp(-(x**2))\nloss = F.mse_loss(model(kernel / (kernel @ torch.ones(4, 1))), y)",
+        "normalise with `torch.logsumexp",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ADVICE)
+def test_a_fault_with_no_patch_of_its_own_gets_advice(train, name):
+    before, body, wanted = ADVICE[name]
+    fixes = train(body, before).finding.fixes
+    assert any(wanted in fix.title for fix in fixes if not fix.patch), fixes
 
 
 STOPGAPS = {
@@ -220,7 +229,7 @@ def test_the_evaluation_gets_the_same_patch(train):
     assert "model(x.nan_to_num())" in mended.after and "model(X.nan_to_num())" in mended.after
 
 
-def test_a_guard_inside_an_optimizer_is_tried(mend):
+def test_a_guard_inside_an_optimizer_is_only_advised(mend):
     mended = mend("""
         import torch
         class Normalized(torch.optim.Optimizer):
@@ -233,7 +242,8 @@ def test_a_guard_inside_an_optimizer_is_tried(mend):
         optimizer.step()
         final = w.sum().item()
     """)
-    assert "w.grad.abs()" in mended.fix.patch and "results finite" in mended.fix.evidence
+    (advice,) = mended.finding.fixes
+    assert advice.title.startswith("Keep the divisor away from 0") and not advice.verified
 
 
 def test_a_guard_that_is_there_already_is_not_advised_again(train):

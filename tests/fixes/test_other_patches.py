@@ -1,3 +1,4 @@
+import sys
 import textwrap
 
 import pytest
@@ -93,6 +94,47 @@ def test_optax_gets_an_epsilon(mend):
     assert "optax.adam(0.1, eps=1e-8)" in mended.after
 
 
+OWN_SETTINGS = """
+import optax
+calls = []
+
+class Optimizers:
+    @property
+    def adam(self):
+        calls.append("property")
+        return optax.adam
+
+optimizers = Optimizers()
+
+def __getattr__(name):
+    if name == "adam":
+        calls.append("__getattr__")
+        return optax.adam
+    raise AttributeError(name)
+"""
+
+
+@pytest.mark.parametrize("maker", ["own_settings.adam", "own_settings.optimizers.adam"])
+def test_building_a_patch_runs_none_of_the_users_code(mend, tmp_path, monkeypatch, maker):
+    pytest.importorskip("optax")
+    (tmp_path / "own_settings.py").write_text(OWN_SETTINGS)
+    monkeypatch.syspath_prepend(tmp_path)
+    mended = mend(f"""
+        import jax, optax, own_settings
+        import jax.numpy as jnp
+        optimizer, w = {maker}(0.1, eps=0.0), jnp.ones(3)
+
+        @jax.jit
+        def update(w, state):
+            changes, state = optimizer.update(jax.grad(lambda w: w[0] ** 2)(w), state)
+            return optax.apply_updates(w, changes), state
+
+        final = float(update(*update(w, optimizer.init(w)))[0].sum())
+    """)
+    assert len(sys.modules.pop("own_settings").calls) == 1
+    assert mended.finding.fixes[0].title == "Set the optimizer's `eps` to 1e-8"
+
+
 NUMPY = """\
 import numpy as np
 rng = np.random.default_rng(0)
@@ -126,7 +168,7 @@ def test_numpy(mend, spike, body, wanted):
     assert wanted in (mended.after or ""), mended.finding.fixes
 
 
-def test_numpy_data_is_cleaned_once_for_the_gradient_too(mend):
+def test_data_that_a_handwritten_gradient_reads_again_gets_no_patch(mend):
     mended = mend("""
         import numpy as np
 
@@ -139,7 +181,8 @@ def test_numpy_data_is_cleaned_once_for_the_gradient_too(mend):
             w -= 0.01 * x.T @ (predict(x, w) - 1)
         final = float(w.sum())
     """)
-    assert "x = np.nan_to_num(x)\nfor step" in mended.after
+    (advice,) = mended.finding.fixes
+    assert advice.title.startswith("Clean column") and advice.patch is None
 
 
 FIRST_STEP = """
@@ -173,7 +216,7 @@ def test_a_failed_cholesky_gets_jitter(mend):
     assert "1e-4 * jnp.eye(" in mended.after
 
 
-def test_a_mixture_is_normalised_in_log_space(mend):
+def test_a_mixture_is_advised_to_work_with_logarithms(mend):
     mended = mend("""
         import numpy as np
         x = np.array([0.0, 1.0, 5.0, 6.0, 90.0])
@@ -184,8 +227,7 @@ def test_a_mixture_is_normalised_in_log_space(mend):
             final = -np.log(density.sum(axis=1)).mean()
             weights, means = shares.mean(axis=0), shares.T @ x / shares.sum(axis=0)
     """)
-    assert "log_density = np.log(weights) + -0.5 * (x[:, None] - means) ** 2\n" in mended.after
-    assert "final = -np.logaddexp.reduce(log_density, axis=1).mean()" in mended.after
+    assert "Keep their logarithms" in mended.finding.fixes[0].title and mended.after is None
 
 
 def test_scipy_is_answered_in_its_own_words(mend):

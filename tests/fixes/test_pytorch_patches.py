@@ -206,7 +206,6 @@ def test_attention_in_a_library_module(mend):
     assert "key_padding_mask=padding & ~padding.all(dim=-1, keepdim=True)" in mended.after
 
 
-@needs_columns
 def test_a_damaged_checkpoint(mend):
     mended = mend("""
         import torch
@@ -217,10 +216,8 @@ def test_a_damaged_checkpoint(mend):
         torch.optim.SGD(model.parameters(), lr=0.1).step()
         final = loss.item()
     """)
-    advice, stopgap = mended.finding.fixes
+    (advice,) = mended.finding.fixes
     assert "go back to an earlier one" in advice.title and not advice.verified
-    assert "value.nan_to_num() for key, value in" in stopgap.patch
-    assert not stopgap.verified and "only a stopgap" in stopgap.caveat
 
 
 def test_without_columns_the_only_such_op_on_the_line_is_patched(mend, monkeypatch):

@@ -27,6 +27,8 @@ _DENSITY = re.compile("exp|p[dm]f|prod")
 
 
 class Facts:
+    """A diagnosis, with the few things that advice asks of it."""
+
     def __init__(self, diagnosis: Diagnosis) -> None:
         finding = diagnosis.finding
         self.diagnosis, self.finding, self.op = diagnosis, finding, finding.op or ""
@@ -36,6 +38,7 @@ class Facts:
         self.floor = sizes.floor(self.dtype)
 
     def code(self, name: str, operand: str = "x", **settings: object) -> str:
+        """An example of the form `name`, in the finding's framework."""
         return example(self.finding.framework, name, operand, **settings)
 
     def code_has(self, pattern: str) -> bool:
@@ -90,7 +93,7 @@ def away_from_zero(facts: Facts, subject: str, operand: str = "x") -> str:
 
 
 def usual_gradient_norm(finding: Finding) -> float | None:
-    """The median over the steps before the trouble began."""
+    """The median gradient norm over the steps before the trouble began."""
     trend = finding.trend
     if trend is None:
         return None
@@ -100,6 +103,7 @@ def usual_gradient_norm(finding: Finding) -> float | None:
 
 
 def points(trend: Trend, series: list[float | None]) -> list[tuple[int, float]]:
+    """The finite values of one of a trend's series, each with its step."""
     pairs = zip(trend.steps, series, strict=False)
     return [(step, value) for step, value in pairs if value is not None and math.isfinite(value)]
 
@@ -109,6 +113,7 @@ def rounded(number: float, digits: int) -> float:
 
 
 def scale_inputs(facts: Facts) -> Iterator[str]:
+    """Advise standardising the data, if the step holds a large value of it."""
     arrays = facts.diagnosis.arrays.items()
     data = [a for v, a in arrays if v.source and v.source.role == "data" and a.dtype.kind == "f" and a.size > 1]
     sound = [array[np.isfinite(array)].astype(np.float64) for array in data]

@@ -32,12 +32,12 @@ class Execution:
 
     @property
     def result(self) -> Value | None:
-        """None for an op that writes in place."""
+        """What the expression gave. None for an op that writes in place."""
         return next(iter(self.ops[-1].outputs), None)
 
 
 def find_node(script: EditableFile, location: Location, operation: str, backend: Framework) -> Syntax | None:
-    """Without columns, as on Python 3.10, it must be the only such operation on its line.
+    """The expression that made an op. Without columns, as on Python 3.10, it must be the only such one on its line.
 
     That is no guide in JAX, where a library function on the same line may well be made of the same primitive.
     """
@@ -48,6 +48,11 @@ def find_node(script: EditableFile, location: Location, operation: str, backend:
 
 
 class Binding:
+    """Joins the expressions of one file to the ops of a trial.
+
+    Ops that have the same span and feed each other are one evaluation, unless they are of different turns of a loop.
+    """
+
     def __init__(self, script: EditableFile, trial: Trial) -> None:
         self._script, self._calls = script, trial.calls
         places = {op: (op.location, op.name) for op in trial.calls if op.location and op.location.file == script.name}
@@ -69,9 +74,11 @@ class Binding:
         return list(self._runs)
 
     def runs(self, node: Syntax) -> list[Execution]:
+        """Each evaluation of an expression in the step."""
         return self._runs.get(node, [])
 
     def readers(self, value: Value, within: ast.AST | None = None) -> list[Op]:
+        """The ops that read a value, or only those that are written inside `within`."""
         inside = set(ast.walk(within)) if within else None
         return [op for op in self._calls if value in op.operands and (not inside or self._node_of.get(op) in inside)]
 
@@ -98,14 +105,10 @@ class Binding:
         if len(run.ops) == 1 and operand in positional and (direct := self._in_position(run.ops[0], positional)):
             found = direct[positional.index(operand)]
             return found if isinstance(found, Value) else None
-        values = [value for value in run.inputs if value not in made.values()]
-        passed = [value for value in values if not value.source or value.source.role == "data"]
-        for children, pool in itertools.product((positional, written), (values, passed)):
-            unknown = [child for child in children if child not in made and not is_literal(child)]
-            texts = list(dict.fromkeys(map(ast.dump, unknown)))
-            if operand in unknown and len(texts) == len(pool) and not any(isinstance(c, _PACKED) for c in unknown):
-                return pool[texts.index(ast.dump(operand))]
-        return None
+        left = [value for value in run.inputs if value not in made.values()]
+        return _by_order(
+            operand, [[child for child in some if child not in made] for some in (positional, written)], left
+        )
 
     def _made_by(self, operand: ast.expr, run: Execution) -> Value | None:
         makers = (operand, self._script.definition(operand))
@@ -117,6 +120,20 @@ class Binding:
         may_be_swapped = op.name in ("add", "mul") and len(op.operands) == 1
         packed = any(isinstance(child, _PACKED) for child in written)
         return [] if may_be_swapped or packed or len(op.inputs) != len(written) else op.inputs
+
+
+def _by_order(operand: ast.expr, choices: list[list[ast.expr]], values: list[Value]) -> Value | None:
+    """Pair the operands that no op made with the values that are left, if there are as many of each.
+
+    A library call may read weights and constants of its own, so the values are tried without those too.
+    """
+    passed = [value for value in values if not value.source or value.source.role == "data"]
+    for children, pool in itertools.product(choices, (values, passed)):
+        unknown = [child for child in children if not is_literal(child)]
+        texts = list(dict.fromkeys(map(ast.dump, unknown)))
+        if operand in unknown and len(texts) == len(pool) and not any(isinstance(c, _PACKED) for c in unknown):
+            return pool[texts.index(ast.dump(operand))]
+    return None
 
 
 def _iteration(op: Op) -> object:

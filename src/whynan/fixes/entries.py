@@ -60,7 +60,10 @@ def _made_in_numpy(failing: FailingStep) -> PatchSite | None:
 
 
 def _zero_at_birth(site: PatchSite, born: Value) -> Candidates:
-    """0 / 0 and the mean of nothing become 0 once they are guarded, so the step is tried with 0 in their place."""
+    """Guard the division or the mean that made the value before the step.
+
+    0 / 0 and the mean of nothing become 0 once they are guarded, so the step is tried with 0 in their place.
+    """
     options, axis = expressions.options(site.script, site.node), expressions.axis_of(site.script, site.node)
 
     def zero_if_made_there(value: Value, tensor: Tensor) -> Array | None:
@@ -139,7 +142,7 @@ def _compared_with(site: PatchSite, target: ast.expr) -> ast.expr | None:
 
 
 def _other_calls(site: PatchSite, spoiled: ast.expr, name: str) -> list[Wrap]:
-    """The program's own model is given the same kind of data wherever else it is called, as in an evaluation."""
+    """The same guard for each other call of the program's own model, which is given the same kind of data."""
     if (
         not isinstance(site.node, ast.Call)
         or site.library
@@ -148,7 +151,7 @@ def _other_calls(site: PatchSite, spoiled: ast.expr, name: str) -> list[Wrap]:
     ):
         return []
     callee, position = ast.dump(site.node.func), site.node.args.index(spoiled)
-    calls = (node for node in ast.walk(site.script.tree) if isinstance(node, ast.Call) and node is not site.node)
+    calls = (node for node in site.script.nodes if isinstance(node, ast.Call) and node is not site.node)
     others = [call for call in calls if ast.dump(call.func) == callee and len(call.args) == len(site.node.args)]
     wraps = (site.at(call).guard(call.args[position], name) for call in others if not site.at(call).runs)
     return [dataclasses.replace(wrap, alike=True) for wrap in wraps if wrap and type(wrap.operand) is not ast.Starred]
@@ -159,7 +162,7 @@ def _is_a_copy(value: Value) -> bool:
 
 
 def _site_that_ran(failing: FailingStep, op: Op) -> PatchSite | None:
-    """Inside code that is only run as a whole, values cannot be told apart. So take the call of that code."""
+    """The expression of an op. Inside code that is only run as a whole, it is the call of that code."""
     site = failing.site(op.location, op.name)
     if site and not site.runs and "call" in op.attrs:
         return failing.site(failing.trial.calls[op.attrs["call"]].location)

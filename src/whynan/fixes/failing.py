@@ -32,6 +32,8 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorEx
 
 
 class FailingStep:
+    """A diagnosis with the trial that runs its step again. It keeps the files and the runs that candidates share."""
+
     def __init__(self, diagnosis: Diagnosis, trial: Trial) -> None:
         self.diagnosis, self.finding, self.trial = diagnosis, diagnosis.finding, trial
         self.backend = FRAMEWORKS[trial.backend]
@@ -47,7 +49,7 @@ class FailingStep:
 
     @property
     def dtype(self) -> str:
-        """That of the blamed op's result."""
+        """The dtype of the blamed op's result."""
         op, born = self.diagnosis.op, self.diagnosis.born
         values = [*(op.outputs if op else ()), *filter(None, [born])]
         return next((value.dtype for value in values if "float" in value.dtype), "float32")
@@ -62,11 +64,13 @@ class FailingStep:
         )
 
     def script(self, location: Location | None) -> EditableFile | None:
+        """The file of a location. None if it is not the user's, or cannot be read."""
         if location is not None and location.file not in self._scripts:
             self._scripts[location.file] = EditableFile.load(location)
         return self._scripts[location.file] if location else None
 
     def site(self, location: Location | None, operation: str = "") -> PatchSite | None:
+        """The expression at a location. `operation` finds it where the location has no columns."""
         script = self.script(location)
         node = find_node(script, location, operation, self.backend) if script and location else None
         return PatchSite(self, script, node) if script and node else None
@@ -122,12 +126,15 @@ class PatchSite:
 
     @property
     def gives_the_result(self) -> bool:
-        """A call into a library's own code may return anything, such as a model's outputs by name."""
+        """Whether the expression's value is the blamed op's result.
+
+        A call into a library's own code may return anything, such as a model's outputs by name.
+        """
         return self.failing.finding.library is None
 
     @property
     def dialect(self) -> str:
-        """Keras code is patched in Keras, so that it stays free of its backend."""
+        """The framework in which a patch is spelled. Keras code is patched in Keras, whatever its back end."""
         if self.written_in:
             return self.written_in
         backend, keras = self.failing.backend.name, KERAS.name
@@ -146,7 +153,10 @@ class PatchSite:
         return [(child, value, kept[value]) for child, value in bound if value in kept]
 
     def guard(self, operand: int | ast.expr, name: str, *others: ast.expr, **settings: object) -> Wrap | None:
-        """None where the form or the operand does not exist, or an operand cannot be written twice."""
+        """The part that wraps one operand in the form `name`, whose further operands are `others`.
+
+        None where the form or the operand does not exist, or an operand cannot be written twice.
+        """
         child = operand if isinstance(operand, ast.expr) else next(iter(self.operands[operand:]), None)
         text = form(self.dialect, name, **settings)
         if child is None or text is None or expressions.is_literal(child) or not _may_fill(text, [child]):
@@ -158,10 +168,15 @@ class PatchSite:
         return wrap if len(others) == 1 and _always_runs(self.script, others[0]) else None
 
     def rewrite(self, operands: list[ast.expr], name: str, **settings: object) -> Rewrite | None:
+        """The part that replaces the expression with the form `name` of `operands`, if it can be written."""
         text = form(self.dialect, name, **settings)
         return self.rewrite_as(operands, text) if text else None
 
     def rewrite_as(self, operands: list[ast.expr], text: str) -> Rewrite | None:
+        """As `rewrite`, from the text of a form.
+
+        An operand that cannot be written again, or whose variables have changed since, is first given a name.
+        """
         script, inside = self.script, set(ast.walk(self.node))
         moved = [operand for operand in operands if operand not in inside]
         if not isinstance(self.node, ast.expr):
@@ -180,11 +195,12 @@ class PatchSite:
 
 
 def _always_runs(script: EditableFile, node: ast.expr) -> bool:
-    """Once, whenever its statement does."""
+    """Whether an expression is evaluated exactly once, whenever its statement runs."""
     outers = itertools.takewhile(lambda outer: not isinstance(outer, ast.stmt), script.around(node))
     return not any(isinstance(outer, _CONDITIONAL) for outer in outers) and not hasattr(script.statement(node), "body")
 
 
 def _may_fill(text: str, operands: list[ast.expr]) -> bool:
+    """Whether each operand that the form uses twice can be written twice."""
     holes = re.findall(r"\b_(\d)\b", text)
     return all(holes.count(str(i)) < 2 or expressions.can_repeat(operand) for i, operand in enumerate(operands))

@@ -9,22 +9,20 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from whynan.analysis.graph import ancestors
 from whynan.fixes import expressions, sizes
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, offer
 from whynan.fixes.spelling import literal
-from whynan.model.trace import Value
+from whynan.model.trace import Op, Value
 from whynan.ops.spec import NON_NEGATIVE, REALS, Kind, OpSpec
 from whynan.ops.table import spec_of
-from whynan.ops.vocabulary import MOVES
 
 _FAMILIAR_EPSILON = 1e-8
 _REACH = 200
 
 
 def candidates(site: PatchSite, cost: str | None = None) -> Candidates:
-    """Those that the op's row calls for. `cost` says what is lost by a clamp."""
+    """The guards that the op's row in the table calls for. `cost` says what is lost by a clamp."""
     rule = _rule_for(site.spec)
     for candidate in rule(site) if rule else ():
         candidate.caveat = cost if candidate.clamps else candidate.caveat
@@ -32,6 +30,7 @@ def candidates(site: PatchSite, cost: str | None = None) -> Candidates:
 
 
 def one_where_unused(site: PatchSite) -> Candidates:
+    """Give a logarithm or a division a harmless 1, in the elements that a mask drops afterwards."""
     rule = _rule_for(site.spec)
     if rule is _logarithm:
         yield from offer("Give log a 1 where its result is not used", site.guard(0, "one_unless_positive"))
@@ -40,12 +39,13 @@ def one_where_unused(site: PatchSite) -> Candidates:
 
 
 def _floors(site: PatchSite) -> list[float]:
-    """The second is for when sound values lie below the first."""
+    """The lower bounds to try. The second is for when sound values lie below the first."""
     dtype = site.failing.dtype
     return [sizes.floor(dtype), *{"float16": [], "float64": [1e-300]}.get(dtype, [1e-30])]
 
 
 def _lost_epsilon(site: PatchSite, position: int) -> Candidates:
+    """The usual 1e-8 in float16. It cannot help, and is tried so that the report can say so."""
     if site.failing.dtype == "float16":
         guard = site.guard(position, "plus", eps=_FAMILIAR_EPSILON)
         yield from offer("Add 1e-8, which is 0 in float16", guard, familiar=True)
@@ -68,21 +68,32 @@ def _logarithm(site: PatchSite) -> Candidates:
 
 
 def _paired_logarithms(site: PatchSite) -> list[PatchSite]:
-    """With log(p) comes log(1 - p), which would be the next to fail."""
+    """The logarithm, with those that would be the next to fail.
 
-    def probability(other: PatchSite) -> str:
-        argument = other.operands[0]
-        is_complement = isinstance(argument, ast.BinOp) and expressions.number(argument.left) == 1
-        return ast.dump(argument.right if is_complement else argument)  # type: ignore[attr-defined]
+    Those are the others in its statement, and log(1 - p) anywhere in the block of log(p).
+    """
+    script, binding = site.script, site.failing.binding(site.script)
+    statement, nested = script.statement(site.node), {*ast.walk(site.node), *script.around(site.node)}
 
-    statement, binding = site.script.statement(site.node), site.failing.binding(site.script)
-    block = site.script.block(statement)
-    logs = [site.at(n) for near in block for n in ast.walk(near) if isinstance(n, ast.Call) and n is not site.node]
-    nested = {*ast.walk(site.node), *site.script.around(site.node)}
-    logs = [log for log in logs if log.name == site.name and log.operands and log.node not in nested]
-    logs = [o for o in logs if site.script.statement(o.node) is statement or probability(o) == probability(site)]
-    ran = [log for log in logs if log.runs and all(binding.value(run, log.operands[0]) for run in log.runs)]
-    return [site, *(ran if site.runs else [log for log in logs if log.library != "math"])]
+    def is_paired(log: PatchSite) -> bool:
+        if log.name != site.name or not log.operands or log.node in nested:
+            return False
+        if script.statement(log.node) is not statement and _probability(log) != _probability(site):
+            return False
+        if not site.runs:  # in code that is only run as a whole
+            return log.library != "math"
+        return bool(log.runs) and all(binding.value(run, log.operands[0]) for run in log.runs)
+
+    calls = (site.at(node) for near in script.block(statement) for node in ast.walk(near) if isinstance(node, ast.Call))
+    return [site, *filter(is_paired, calls)]
+
+
+def _probability(log: PatchSite) -> str:
+    """The p of log(p) or log(1 - p), in a form that can be compared."""
+    argument = log.operands[0]
+    if isinstance(argument, ast.BinOp) and expressions.number(argument.left) == 1:
+        return ast.dump(argument.right)
+    return ast.dump(argument)
 
 
 def _root(site: PatchSite) -> Candidates:
@@ -118,34 +129,32 @@ def _division(site: PatchSite) -> Candidates:
 
 
 def _is_never_negative(site: PatchSite, divisor: Value) -> bool:
-    """Clamping a divisor that may be negative in another step would change its sign."""
+    """Whether the way that a divisor is computed keeps it at 0 or more.
 
-    def keeps_sign(value: Value) -> bool:
-        return (
-            value.producer is not None
-            and Kind.KEEPS_SIGN in spec_of(value.producer.name).kind
-            and value.dtype != "bool"
-        )
-
-    values, arrays = [divisor], site.failing.diagnosis.arrays
+    Clamping a divisor that may be negative in another step would change its sign.
+    """
+    values = [divisor]
     for value in itertools.islice(values, _REACH):
         op = value.producer
-        if op and keeps_sign(value) and all(isinstance(item, Value) or item >= 0 for item in op.inputs):
+        if value.dtype == "bool":
+            continue
+        if op is None:
+            array = site.failing.diagnosis.arrays.get(value)
+            if not ("int" in value.dtype or (array is not None and array.any() and (array >= 0).all())):
+                return False
+        elif _keeps_sign(op):
             values += [operand for operand in op.operands if "float" in operand.dtype or operand is op.inputs[0]]
-        elif not (
-            value.dtype == "bool"
-            or (op and (spec_of(op.name).image.low >= 0 or (op.name == "pow" and op.inputs[1] == 2)))
-            or (not op and value in arrays and arrays[value].any() and (arrays[value] >= 0).all())
-            or (not op and "int" in value.dtype)
-            or (op and op.name == "sub" and [_maker(operand) for operand in op.operands] == ["max", "min"])
-        ):
+        elif not _gives_no_negative(op):
             return False
     return len(values) <= _REACH
 
 
-def _maker(value: Value) -> str | None:
-    makers = (other.producer for other in ancestors([value]))
-    return next((op.name for op in makers if op and op.name not in MOVES), None)
+def _keeps_sign(op: Op) -> bool:
+    return Kind.KEEPS_SIGN in spec_of(op.name).kind and all(isinstance(x, Value) or x >= 0 for x in op.inputs)
+
+
+def _gives_no_negative(op: Op) -> bool:
+    return spec_of(op.name).image.low >= 0 or (op.name == "pow" and op.inputs[1] == 2)
 
 
 def _length(site: PatchSite) -> Candidates:
@@ -174,7 +183,10 @@ def _exponential(site: PatchSite) -> Candidates:
 
 
 def _alone_then_together(site: PatchSite, first: list[PatchSite]) -> Iterator[list[PatchSite]]:
-    """The same function may fail on other lines too, as a variance does in both the sample and the penalty."""
+    """The sites in `first`, and then those together with the other calls of the function that failed in this step.
+
+    An exponential of a log-variance, for example, fails in both the sample and the penalty.
+    """
     yield first
     taken = {other.node for other in first}
     nodes = [node for node in site.failing.binding(site.script).nodes() if node not in taken]
@@ -208,6 +220,7 @@ _BY_KIND: dict[Kind, Callable[[PatchSite], Candidates]] = {
 
 
 def _rule_for(spec: OpSpec) -> Callable[[PatchSite], Candidates] | None:
+    """The function that proposes guards for an op. None if no guard is known."""
     if spec.domain == NON_NEGATIVE and Kind.LOGARITHM in spec.kind:
         return None if spec.operand else _logarithm
     if spec.domain == NON_NEGATIVE or spec.poles_repeat or spec.name == "pow":

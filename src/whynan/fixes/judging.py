@@ -29,13 +29,18 @@ _BARELY = 0.01  # of the norm
 
 @dataclass
 class Tried:
+    """A candidate after its trial."""
+
     fix: Fix
     exact: bool = False
     excess: float = 0.0  # the loss, if the step is far larger than those before it
 
 
 def as_fix(title: str, script: EditableFile, own: list[Edit]) -> tuple[Fix, dict[str, str]]:
-    """The untested fix, and the new text of each file."""
+    """Write edits as an untested fix. Returns it with the new text of each file, by its path.
+
+    Where no file can be named, as for a notebook's cell, the new code goes into the title.
+    """
     text = script.edited(own)
     if text is None:
         raise TrialError("the edits do not make valid Python")
@@ -47,52 +52,68 @@ def as_fix(title: str, script: EditableFile, own: list[Edit]) -> tuple[Fix, dict
 
 
 def judge(failing: FailingStep, candidate: Candidate) -> Tried:
-    """Raises where the candidate cannot be tried."""
+    """Run the step with a candidate, and word the result as a fix. Raises where the candidate cannot be tried.
+
+    The fix is verified if the step ends finite and nothing speaks against it. docs/fixes.md lists the tests.
+    """
     script = candidate.parts[0].script
     if any(part.script is not script for part in candidate.parts):
         raise TrialError("a patch is for one file")
     fix, files = as_fix(candidate.title, script, [edit for part in candidate.parts for edit in part.edits()])
-    changes, replace = Changes(files=files), candidate.replace
-    if replace:
-        before, after = _on_trace(failing.trace, lambda *_: None), _on_trace(failing.trace, replace)
-    else:
-        before, after = _on_trial(failing, candidate, changes)
-    if before.finite or [len(group) for group in _groups(before)] != [len(group) for group in _groups(after)]:
-        raise TrialError("the trial does not repeat the step")
+    changes = Changes(files=files)
+    before, after = _before_and_after(failing, candidate, changes)
     facts = [describe(after)]
     if not after.finite:
         return Tried(Fix(candidate.title, evidence=facts[0], failed=True))
+
     moved = None if candidate.reshapes else _movement(before, after)
     if moved is not None and moved <= _BARELY:
         facts.append(f"sound values moved by {100 * moved:.2g}%" if moved > 1e-6 else "sound values unchanged")
-    objection = _objection(failing, candidate, moved) or steadiness.overflows(failing, after)
     excess = steadiness.excess(failing, before, after, from_the_start=candidate.reshapes)
-    objection = objection or (None if candidate.exact or candidate.reshapes else excess)
-    if not objection and not replace and (later := steadiness.updated(failing, changes)):
+    objection = _objection(failing, candidate, after, moved, excess)
+    if not objection and not candidate.replace and (later := steadiness.updated(failing, changes)):
         facts.append(f"loss {show(later.losses[-1])} after {len(later.losses) - 1} updates")
         objection = steadiness.drifts(failing, later, candidate.reshapes)
-    is_flat = after.gradients and not any(gradient.norm for gradient in after.gradients)
-    caveats = [
-        objection,
-        None if candidate.stopgap else candidate.caveat,
-        excess,
-        "every gradient of this step is then 0" if is_flat else None,
-    ]
+
     fix.verified, fix.evidence = not objection, ", ".join(facts)
-    fix.caveat = "; ".join(dict.fromkeys(filter(None, caveats))) or None
+    fix.caveat = _caveat(candidate, after, objection, excess)
     return Tried(fix, candidate.exact, abs(after.loss) if excess and after.losses else 0.0)
 
 
-def _objection(failing: FailingStep, candidate: Candidate, moved: float | None) -> str | None:
+def _before_and_after(failing: FailingStep, candidate: Candidate, changes: Changes) -> tuple[Outcome, Outcome]:
+    """Run the step without the candidate and with it. `changes` is filled with what the candidate changes."""
+    if candidate.replace:
+        before, after = _on_trace(failing.trace, lambda *_: None), _on_trace(failing.trace, candidate.replace)
+    else:
+        before, after = _on_trial(failing, candidate, changes)
+    if before.finite or [*map(len, _groups(before))] != [*map(len, _groups(after))]:
+        raise TrialError("the trial does not repeat the step")
+    return before, after
+
+
+def _caveat(candidate: Candidate, after: Outcome, objection: str | None, excess: str | None) -> str | None:
+    """All that the user should know before applying the patch."""
+    own = None if candidate.stopgap else candidate.caveat
+    caveats = [objection, own, excess]
+    if after.gradients and not any(gradient.norm for gradient in after.gradients):
+        caveats.append("every gradient of this step is then 0")
+    return "; ".join(dict.fromkeys(filter(None, caveats))) or None
+
+
+def _objection(
+    failing: FailingStep, candidate: Candidate, after: Outcome, moved: float | None, excess: str | None
+) -> str | None:
+    """Why a patch that made the step finite is still not verified. None if there is no such reason."""
     if candidate.stopgap:
         return f"this is only a stopgap: {candidate.stopgap}"
     if moved is not None and moved > _BARELY:
         return f"it changes what is computed: values that were sound moved by {100 * moved:.3g}%"
-    trend = failing.finding.trend
-    is_diverging = trend is not None and trend.onset is not None and failing.finding.phase == "forward"
-    if is_diverging and not (candidate.exact or candidate.reshapes):
+    overflow, trend = steadiness.overflows(failing, after), failing.finding.trend
+    if candidate.exact or candidate.reshapes:
+        return overflow
+    if trend and trend.onset is not None and failing.finding.phase == "forward":
         return "this is only a stopgap: the run was diverging already, and it does nothing about that"
-    return None
+    return overflow or excess
 
 
 def _groups(outcome: Outcome) -> list[list[Summary]]:
@@ -100,32 +121,33 @@ def _groups(outcome: Outcome) -> list[list[Summary]]:
 
 
 def _on_trial(failing: FailingStep, candidate: Candidate, changes: Changes) -> tuple[Outcome, Outcome]:
+    """Run the trial without the candidate and with it, keeping the results of the changed expressions."""
     whole = [value for op in failing.trial.whole_calls for value in op.outputs]
     changed = [part.change(changes, failing.binding(part.script)) for part in candidate.parts]
-    runs = [run for own in changed for run in own]
-    untried = [part for part, own in zip(candidate.parts, changed, strict=True) if not own]
-    if (not runs or any(not (part.alike or type(part) is Elsewhere) for part in untried)) and not (
-        whole and changes.files
-    ):
+    pairs = list(zip(candidate.parts, changed, strict=True))
+    needed = [own for part, own in pairs if not (part.alike or type(part) is Elsewhere)]
+    is_run_whole = whole and changes.files  # the patched source itself is run, so no op stands for the expression
+    if not (is_run_whole or (any(changed) and all(needed))):
         raise TrialError("the expression did not run in this step")
-    weighted = [_products(failing, part) or own for part, own in zip(candidate.parts, changed, strict=True)]
+    weighted = [_products(failing, part) or own for part, own in pairs]
     watched = [run.result for own in weighted for run in own if run.result] or whole
     return failing.baseline(watched), failing.trial.run(changes, watched)
 
 
 def _products(failing: FailingStep, part: Part) -> list[Execution]:
-    """In `label * log(p)` the product is what counts, as most of the logarithms are multiplied by 0."""
-    outer = (
-        part.script.parent(part.node) if isinstance(part, Wrap) and expressions.name_of(part.node) == "log" else None
-    )
-    return (
-        failing.binding(part.script).runs(outer)
-        if isinstance(outer, ast.expr) and expressions.name_of(outer) == "mul"
-        else []
-    )
+    """The evaluations of the product that a guarded logarithm is a factor of, if it is one.
+
+    In `label * log(p)` the product is what counts, as most of the logarithms are multiplied by 0.
+    """
+    if isinstance(part, Wrap) and expressions.name_of(part.node) == "log":
+        outer = part.script.parent(part.node)
+        if isinstance(outer, ast.expr) and expressions.name_of(outer) == "mul":
+            return failing.binding(part.script).runs(outer)
+    return []
 
 
 def _on_trace(trace: Trace, replace: Callable[[Value, Tensor], Array | None]) -> Outcome:
+    """Run the recorded step with some of its values replaced, and gather the values that were its symptoms."""
     outcome, kinds = Outcome(), {symptom.value: symptom.kind for symptom in trace.symptoms}
 
     def visit(value: Value, tensor: Tensor) -> Array | None:
@@ -139,6 +161,7 @@ def _on_trace(trace: Trace, replace: Callable[[Value, Tensor], Array | None]) ->
 
 
 def describe(outcome: Outcome) -> str:
+    """Word an outcome, as in "loss 0.03, all 8 gradients finite"."""
     losses, gradients, results = _groups(outcome)
     facts = [f"loss {show(outcome.loss)}"] if losses else []
     if bad := sum(not gradient.finite for gradient in gradients):
@@ -163,7 +186,10 @@ def _movement(before: Outcome, after: Outcome) -> float | None:
 
 
 def _sound(old: Array, new: Array) -> tuple[Array, Array]:
-    """The finite elements. Those of a sample that also held non-finite ones are only taken if there are no others."""
+    """The elements that were finite, before and after.
+
+    Those of a sample that also held non-finite ones are only taken if there are no others.
+    """
     if old.shape != new.shape:
         raise TrialError("the new expression has another shape")
     old, new = ordinary(old), ordinary(new)
@@ -175,6 +201,7 @@ def _sound(old: Array, new: Array) -> tuple[Array, Array]:
 
 
 def _relative_change(pairs: Iterable[tuple[Array, Array]]) -> float | None:
+    """The norm of the change over the norm of the old values. None if there are no values."""
     norms = [(np.linalg.norm(old), np.linalg.norm(new - old)) for old, new in pairs if old.size]
     if not norms:
         return None

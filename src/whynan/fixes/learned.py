@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from whynan.fixes import sizes
+from whynan.fixes import expressions, sizes
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, Part, Reassign, Rewrite, Wrap, offer
 from whynan.fixes.spelling import form, literal
@@ -33,7 +33,13 @@ def is_unbounded(value: Value | float, reach: int = _REACH) -> bool:
 
 
 def made_positive(site: PatchSite, op: Op) -> Candidates:
+    """Pass the argument of a root or a logarithm through softplus, for all that reads it."""
     if spec_of(op.name).domain != NON_NEGATIVE and op.name != "pow":
+        return
+    if op.name == "log" and expressions.name_of(site.script.parent(site.node)) in ("nll_loss", "nllloss"):
+        # Softplus would make the step finite, and leave a loss that falls without bound.
+        part = site.rewrite(site.operands[:1], "log_softmax", axis=1)
+        yield from offer("These are logits, not probabilities: take their log_softmax", part, reshapes=True)
         return
     softplus, node = form(site.dialect, "softplus"), _value_of(site)
     if softplus and node is not None:
@@ -65,6 +71,7 @@ def _varies(node: ast.expr) -> bool:
 
 
 def _for_all_readers(site: PatchSite, node: ast.expr, text: str) -> list[Part]:
+    """The parts that give every reader of an expression the form `text` of it."""
     script = site.script
     if isinstance(node, ast.Name) and script.setter(node):
         return [Reassign(script, node, site.node, text)]

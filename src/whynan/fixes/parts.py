@@ -23,19 +23,27 @@ if TYPE_CHECKING:
 
 @dataclass
 class Part(ABC):
+    """One change to one file."""
+
     script: EditableFile
     alike: bool = field(default=False, kw_only=True)  # it repeats another part elsewhere, and need not have run
 
     @abstractmethod
-    def edits(self) -> list[Edit]: ...
+    def edits(self) -> list[Edit]:
+        """The change to the text. Raises `TrialError` where it cannot be written."""
 
+    @abstractmethod
     def change(self, changes: Changes, binding: Binding) -> list[Execution]:
-        """Returns the evaluations that it changes. There are none in code that is only run as a whole."""
-        return []
+        """Add the same change to a trial's `changes`, and return the evaluations that it changes.
+
+        There are none in code that is only run as a whole.
+        """
 
 
 @dataclass
 class Candidate:
+    """A patch that has not been tried yet, with what its judge must know of it."""
+
     title: str
     parts: Sequence[Part]
     caveat: str | None = None
@@ -58,6 +66,7 @@ def offer(title: str, *parts: Part | None, caveat: str | None = None, **marks: A
 
 
 def as_stopgap(why: str | None, candidates: Candidates) -> Candidates:
+    """Mark the candidates as no cure, if there is a reason `why`."""
     for candidate in candidates:
         candidate.stopgap = candidate.stopgap or why
         yield candidate
@@ -205,6 +214,7 @@ class Elsewhere(Part):
 
 
 def _naming(script: EditableFile, node: ast.expr, name: str) -> list[Edit]:
+    """Two edits: one gives an expression a name on the line before, and the other puts that name in its place."""
     named = f"{name} = {whole_text(script, node)}"
     return [script.line_before(script.statement(node), named), replacement(script, node, name, [])]
 

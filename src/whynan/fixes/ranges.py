@@ -21,6 +21,7 @@ _REACH = 200
 
 
 def finite_masks(site: PatchSite, caveat: str | None = None) -> Candidates:
+    """Replace the infinities that are written behind the blamed op: the nearest one, and then all of them."""
     failing, op = site.failing, site.failing.diagnosis.op
     value = sizes.mask_value(failing.dtype)
     behind = itertools.islice(ancestors(op.outputs if op else []), _REACH)
@@ -32,6 +33,7 @@ def finite_masks(site: PatchSite, caveat: str | None = None) -> Candidates:
 
 
 def finite_operands(site: PatchSite, caveat: str | None = None) -> Candidates:
+    """Clamp the operands that hold -inf, for a mask that is not written as a literal."""
     arrays, value = site.arrays(), sizes.mask_value(site.failing.dtype)
     masked = dict.fromkeys(child for child, _, array in arrays if array.dtype.kind == "f" and np.isneginf(array).any())
     guards = [site.guard(child, "at_least", low=value) for child in masked or site.operands[: not arrays]]
@@ -46,12 +48,16 @@ def _infinite_literals(site: PatchSite, mask_value: float) -> Iterator[Renumber]
 
 
 def mask_in_range(site: PatchSite) -> Candidates:
+    """Replace a literal that the dtype cannot hold, such as -1e9 in float16."""
     value = sizes.mask_value(site.failing.dtype)
     yield from offer(f"Use a number that {site.failing.dtype} can hold", *_infinite_literals(site, value))
 
 
 def in_float32(site: PatchSite) -> Candidates:
-    """Only PyTorch goes on with the wider result, as the others' next op would have to change too."""
+    """Compute a float16 op in float32.
+
+    Only PyTorch goes on with the wider result. In the other frameworks the next op would have to change too.
+    """
     if (
         site.failing.dtype != "float16"
         or not site.failing.backend.repeats_calls

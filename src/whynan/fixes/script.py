@@ -32,7 +32,7 @@ class Edit(NamedTuple):
 
 
 def encoding_of(content: bytes) -> str:
-    """A byte order mark is kept as a character, so that it is written back."""
+    """The encoding of a Python file. A byte order mark is kept as a character, so that it is written back."""
     return tokenize.detect_encoding(io.BytesIO(content).readline)[0].removesuffix("-sig")
 
 
@@ -47,6 +47,7 @@ class EditableFile(SourceFile):
 
     @classmethod
     def load(cls, location: Location) -> EditableFile | None:
+        """Read the file of a location. None if it is not the user's, is too large, or cannot be decoded."""
         path = os.path.normpath(source.absolute_path(location))
         if not source.is_user_file(path if os.path.isfile(path) else location.file):
             return None
@@ -63,6 +64,7 @@ class EditableFile(SourceFile):
             return None
 
     def block(self, statement: ast.AST) -> list[ast.stmt]:
+        """The list of statements that a statement is in."""
         blocks = (getattr(self.parent(statement), name, None) for name in _BLOCKS)
         return next((block for block in blocks if isinstance(block, list) and statement in block), [])
 
@@ -73,6 +75,7 @@ class EditableFile(SourceFile):
         return not before.strip() and after[:1] in ("", "#")
 
     def margin(self, statement: ast.stmt) -> str:
+        """A statement's indentation. Raises if it shares its line, since no line can then be put beside it."""
         if not self.owns_its_lines(statement):
             raise TrialError("the statement shares its line")
         return self.text[self.line_start(statement.lineno) : self.span(statement)[0]]
@@ -121,6 +124,7 @@ class EditableFile(SourceFile):
         return last if isinstance(last, ast.Assign) else None
 
     def free_names(self, *wanted: str) -> Iterator[str]:
+        """Names that the file does not use: those in `wanted`, and then numbered ones."""
         taken = {node.id for node in self.nodes if isinstance(node, ast.Name)} | self.variables
         numbered = (f"{wanted[0]}_{number}" for number in itertools.count(2))
         return (name for name in itertools.chain(wanted, numbered) if name not in taken)
@@ -163,13 +167,14 @@ class EditableFile(SourceFile):
 
     @functools.cached_property
     def variables(self) -> set[str]:
+        """Every name that the file binds, other than by an import or as a method."""
         stored = {node.id for node in self.nodes if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
         defined = {node.name for node in self.nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
         methods = {s.name for c in self.nodes if isinstance(c, ast.ClassDef) for s in c.body if hasattr(s, "name")}
         return stored | (defined - methods) | {node.arg for node in self.nodes if isinstance(node, ast.arg)}
 
     def adding_import(self, statement: str) -> Edit | None:
-        """After the imports that open the file, so that it follows whatever prepares for them."""
+        """Add an import after those that open the file, so that it follows whatever prepares for them."""
         last = None
         for node in self.tree.body:
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -179,7 +184,7 @@ class EditableFile(SourceFile):
         return self.line_after(last, statement) if last else None
 
     def edited(self, edits: Iterable[Edit]) -> str | None:
-        """None if two edits overlap, or the result is not Python."""
+        """The text with the edits made. None if two of them overlap, or the result is not Python."""
         text, limit = self.text, len(self.text)
         for edit in sorted(set(edits), reverse=True):
             if edit.end > limit:

@@ -27,7 +27,7 @@ class FormMatch:
         self.read: list[ast.expr] = []
 
     def call(self, node: ast.AST | None, name: str) -> list[ast.expr] | None:
-        """The operands, if the node is this operation."""
+        """The operands of a node, if it is the operation `name`."""
         defined = self.script.definition(node) if isinstance(node, ast.expr) else None
         if defined is None or expressions.name_of(defined) != name or not expressions.operands(self.script, defined):
             return None
@@ -35,6 +35,7 @@ class FormMatch:
         return expressions.operands(self.script, defined)
 
     def argument(self, node: ast.AST | None, name: str) -> ast.expr | None:
+        """The first operand of a node, if it is the operation `name`."""
         return next(iter(self.call(node, name) or ()), None)
 
     def beside_one(self, node: ast.AST | None, name: str) -> ast.expr | None:
@@ -84,7 +85,10 @@ class FormMatch:
         return (power, self._axis(total)) if total and power and again and ast.dump(power) == ast.dump(again) else None
 
     def _axis(self, node: ast.AST) -> int:
-        """A wrong guess does no harm, as the trial then finds that the sound values have moved."""
+        """The axis of a softmax: as written, or as it ran, or else the last.
+
+        A wrong guess does no harm, as the trial then finds that the sound values have moved.
+        """
         written = expressions.axis_of(self.script, node)
         ran = (op.attrs.get("axis") for op in self.site.failing.diagnosis.upstream if op.name == "softmax")
         return next((axis for axis in (written, *ran) if isinstance(axis, int)), -1)
@@ -100,7 +104,10 @@ class FormMatch:
 
 
 def _divides_sums_by_their_counts(site: PatchSite) -> bool:
-    """Behind the blamed op. A masked count, or one over several processes, makes it no plain mean."""
+    """Whether each sum behind the blamed op is divided by the number of its terms.
+
+    A masked count, or one over several processes, makes it no plain mean.
+    """
     blamed = site.failing.diagnosis.op
     makers = (value.producer for value in itertools.islice(ancestors(blamed.operands if blamed else []), _REACH))
     divisions = [op for op in makers if op and op.name == "div" and op.operands]
@@ -123,9 +130,14 @@ def _softplus(match: FormMatch, node: ast.expr) -> Rewrite | None:
     return match.site.rewrite([power], "softplus") if power else None
 
 
+def _log_of(match: FormMatch, node: ast.expr, reduction: str) -> tuple[ast.expr | None, str | None]:
+    """The x of log(reduction(x)), and the reduction's further arguments if they are all literals."""
+    terms = match.argument(match.argument(node, "log"), reduction)
+    return terms, terms and expressions.options(match.script, match.read[-1])
+
+
 def _logsumexp(match: FormMatch, node: ast.expr) -> Rewrite | None:
-    terms = match.argument(match.argument(node, "log"), "sum")
-    options = expressions.options(match.script, match.read[-1]) if terms else None
+    terms, options = _log_of(match, node, "sum")
     power = match.argument(terms, "exp")
     if power is None or options is None:
         return None
@@ -135,15 +147,13 @@ def _logsumexp(match: FormMatch, node: ast.expr) -> Rewrite | None:
 
 
 def _logcumsumexp(match: FormMatch, node: ast.expr) -> Rewrite | None:
-    terms = match.argument(match.argument(node, "log"), "cumsum")
-    options = expressions.options(match.script, match.read[-1]) if terms else None
+    terms, options = _log_of(match, node, "cumsum")
     power = match.argument(terms, "exp")
     return None if power is None or options is None else match.site.rewrite([power], "logcumsumexp", options=options)
 
 
 def _sum_of_logs(match: FormMatch, node: ast.expr) -> Rewrite | None:
-    factors = match.argument(match.argument(node, "log"), "prod")
-    options = expressions.options(match.script, match.read[-1]) if factors else None
+    factors, options = _log_of(match, node, "prod")
     return None if factors is None or options is None else match.site.rewrite([factors], "sum_of_logs", options=options)
 
 
@@ -168,31 +178,40 @@ _PATTERNS: dict[str, tuple[str, Callable[[FormMatch, ast.expr], Rewrite | None]]
 
 
 def candidates(site: PatchSite) -> Iterator[Candidate]:
-    """One for each stable form of an expression that the blamed one is part of."""
+    """One candidate for each stable form of an expression that the blamed one is part of."""
     script = site.script
-    forms = {
-        node: spec_of(expressions.name_of(node)).stable for node in ast.walk(script.tree) if isinstance(node, ast.expr)
-    }
+    forms = {node: spec_of(expressions.name_of(node)).stable for node in script.nodes if isinstance(node, ast.expr)}
     for name, (title, pattern) in _PATTERNS.items():
         matches = {node: FormMatch(site.at(node)) for node in forms if name in forms[node]}
         found = [(match, part) for node, match in matches.items() if (part := pattern(match, node))]
-        shared = {node for match, _ in found if site.node in match.read for node in match.read}
-        if not shared:
-            continue
-        # log(p) and log(1 - p) come as a pair, and the other one would be the next to fail. So would a copy.
-        statement = script.statement(site.node)
-        parts = [part for m, part in found if shared.intersection(m.read) or script.statement(part.node) is statement]
-        written = {part.form for part in parts}
-        parts += [replace(p, alike=True) for _, p in found if p not in parts and p.form in written and not p.name]
-        free = script.free_names("logits", "raw_logits")
-        names = {operand: next(free) for operand in dict.fromkeys(part.operands[0] for part in parts if part.name)}
-        for part in parts:
-            part.name = part.name and names[part.operands[0]]
-        yield Candidate(title, parts, exact=True)
+        if parts := _belonging_to(site, found):
+            free = script.free_names("logits", "raw_logits")
+            unnamed = [part for part in parts if part.name]
+            names = dict(zip(dict.fromkeys(part.operands[0] for part in unnamed), free, strict=False))
+            for part in unnamed:
+                part.name = names[part.operands[0]]
+            yield Candidate(title, parts, exact=True)
+
+
+def _belonging_to(site: PatchSite, found: list[tuple[FormMatch, Rewrite]]) -> list[Rewrite]:
+    """Those of a form's matches in the file that the patch takes. None unless one of them holds the blamed expression.
+
+    log(p) and log(1 - p) come as a pair, and the other one would be the next to fail. So would a copy.
+    """
+    shared = {node for match, _ in found if site.node in match.read for node in match.read}
+    if not shared:
+        return []
+    statement = site.script.statement
+    parts = [part for m, part in found if shared.intersection(m.read) or statement(part.node) is statement(site.node)]
+    written = {part.form for part in parts}
+    return parts + [replace(p, alike=True) for _, p in found if p not in parts and p.form in written and not p.name]
 
 
 def two_pass_variance(site: PatchSite) -> Iterator[Candidate]:
-    """E[x**2] - E[x]**2 is mostly rounding where the mean is large. The sound values are too, so they may move."""
+    """Replace E[x**2] - E[x]**2 with the framework's variance.
+
+    That difference is mostly rounding where the mean is large. The sound values are too, so they may move.
+    """
     pending = list(site.operands[:1])
     for node in itertools.islice(pending, _REACH):
         defined, match = site.script.definition(node), FormMatch(site)

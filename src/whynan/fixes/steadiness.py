@@ -33,6 +33,7 @@ class Descent(NamedTuple):
 
 
 def overflows(failing: FailingStep, outcome: Outcome) -> str | None:
+    """Says so if a gradient is finite and its square is not."""
     if failing.dtype != "float64" and any(gradient.norm > _SQUARE_OVERFLOWS for gradient in outcome.gradients):
         return "the square of the gradient overflows, as an optimizer would find"
     return None
@@ -75,7 +76,10 @@ def updated(failing: FailingStep, changes: Changes) -> Descent | None:
 
 
 def drifts(failing: FailingStep, updates: Descent, reshapes: bool) -> str | None:
-    """A change to the sound values may start above the old losses, if it then falls."""
+    """Says so if the updates failed, or drove the loss out of the run's range.
+
+    A change to the sound values may start above the old losses, if it then falls.
+    """
     first, *later = updates.losses
     if not updates.finite:
         return f"the step is non-finite again after {len(later)} update{'s' * (len(later) != 1)}"
@@ -85,7 +89,10 @@ def drifts(failing: FailingStep, updates: Descent, reshapes: bool) -> str | None
 
 
 def ceiling(losses: list[float], from_the_start: bool = False) -> float:
-    """Near 0 a loss jumps by large factors, so it may always go back to where the run began."""
+    """The highest loss that is still in the range of these earlier ones.
+
+    Near 0 a loss jumps by large factors, so it may always go back to where the run began.
+    """
     if not losses:
         return _UNHEARD_OF
     recent = losses if from_the_start else losses[-_RECENT_STEPS:]

@@ -12,6 +12,7 @@ from typing import Any
 from whynan.fixes.script import Edit, EditableFile
 from whynan.fixes.spelling import USUAL_ALIASES
 from whynan.model.trial import TrialError
+from whynan.source.syntax import parse
 
 _LIBRARY_NAME = re.compile(r"(?<![\w.])(?:torch|tensorflow|keras|jax|numpy)(?:\.\w+)+")
 _SAME_LIBRARY = re.compile(r"^tensorflow\.compat\.v[12]|^tensorflow\.(?=keras)")
@@ -38,10 +39,12 @@ class Spelled:
 
 
 def canonical(name: str) -> str:
+    """A dotted name without TensorFlow's `compat` prefixes, and with `tensorflow.keras` as `keras`."""
     return _SAME_LIBRARY.sub(lambda match: "" if match[0].endswith(".") else "tensorflow", name)
 
 
 def spell(script: EditableFile, form: str) -> Spelled:
+    """Put a form into the words of a file: its aliases for modules, and an import for each that it lacks."""
     spelled = Spelled("", {}, [])
 
     def respell(match: re.Match[str]) -> str:
@@ -89,24 +92,22 @@ def replacement(script: EditableFile, node: ast.expr, form: str, operands: Seque
 
 
 def _holes(tree: ast.AST) -> list[tuple[ast.Name, ast.AST]]:
-    """With what encloses each, the last first."""
+    """The places of a form's operands, each with the node around it. The last comes first."""
     pairs = [(child, outer) for outer in ast.walk(tree) for child in ast.iter_child_nodes(outer)]
     holes = [(name, outer) for name, outer in pairs if isinstance(name, ast.Name) and re.fullmatch(r"_\d", name.id)]
     return sorted(holes, key=lambda pair: -pair[0].col_offset)
 
 
 def whole_text(script: EditableFile, node: ast.expr) -> str:
+    """The text of an expression, in brackets if it needs them to stand alone."""
     text = script.text_of(node)
     return text if _is_whole(text) else f"({text})"
 
 
 def _is_whole(text: str) -> bool:
     """Whether an expression over several lines holds together without the brackets that were round it."""
-    try:
-        ast.parse(text, mode="eval")
-    except SyntaxError:
-        return False
-    return True
+    tree = parse(text)
+    return tree is not None and len(tree.body) == 1
 
 
 def _is_bracketed(script: EditableFile, node: ast.expr) -> tuple[int, int] | None:
@@ -172,6 +173,6 @@ def with_keyword(script: EditableFile, call: ast.Call, name: str, value: str) ->
 def assigned_once(script: EditableFile, node: ast.expr) -> ast.expr | None:
     """What a name or an attribute is given, if the file assigns to it in one place only."""
     text = ast.unparse(node)
-    assignments = (statement for statement in ast.walk(script.tree) if isinstance(statement, ast.Assign))
+    assignments = (statement for statement in script.nodes if isinstance(statement, ast.Assign))
     values = [statement.value for statement in assignments if text in map(ast.unparse, statement.targets)]
     return values[0] if len(values) == 1 else None

@@ -114,7 +114,7 @@ def _role(tensor: torch.Tensor, call: Call, buffers: set[int]) -> Role:
 
 
 class _Splice:
-    """One pass over the calls."""
+    """One pass over the calls, which puts the changes in as it goes."""
 
     def __init__(
         self,
@@ -132,6 +132,7 @@ class _Splice:
         self._converted: dict[Value, torch.Tensor] = {}
 
     def invoke(self, position: int, call: Call, args: Any, kwargs: Any) -> Any:
+        """Make one call with its changes. The arguments are resolved anew, since some of them are replaced."""
         op, changes = self._calls[position], self._changes
         if op in changes.skipped:
             return None
@@ -151,11 +152,7 @@ class _Splice:
 
         args, kwargs = map_nested((call.args, call.kwargs or {}), _PACKED, argument)
         if op in changes.numbers:
-            old, new = changes.numbers[op]
-            args = [new if isinstance(item, int | float) and item == old else item for item in args]
-            kwargs = {
-                key: new if isinstance(item, int | float) and item == old else item for key, item in kwargs.items()
-            }
+            args, kwargs = _renumbered(args, kwargs, *changes.numbers[op])
         if op.name == "mul" and _is_loss_scaling(call):
             args = [args[0], 1.0]  # a scale that is too large is no fault of the code, and the scaler would lower it
         result = self._player.invoke(position, call, args, kwargs | changes.keywords.get(op, {}))
@@ -169,11 +166,21 @@ class _Splice:
         return result
 
     def _note(self, value: Value, tensor: torch.Tensor) -> None:
+        """Hold a tensor that a formula will read, and copy one that the caller asked to keep."""
         if value in self._pinned:
             self._held[value] = tensor
         if value in self._keep and (value not in self._outcome.kept or value in self._changes.results):
             with compat.dispatch_modes_off():
                 self._outcome.kept[value] = to_numpy(tensor)
+
+
+def _renumbered(args: Any, kwargs: Any, old: float, new: float) -> tuple[list[Any], dict[str, Any]]:
+    """A call's arguments, with `new` for each plain number that equals `old`."""
+
+    def swap(item: Any) -> Any:
+        return new if isinstance(item, int | float) and item == old else item
+
+    return [*map(swap, args)], {key: swap(item) for key, item in kwargs.items()}
 
 
 def _is_loss_scaling(call: Call) -> bool:
@@ -197,6 +204,7 @@ def _patched_functions(files: dict[str, str]) -> Iterator[None]:
 
 
 def _changed_functions(path: str, text: str) -> list[tuple[FunctionType, CodeType]]:
+    """The live functions whose code differs in the new text of their file, each with its new code."""
     with open(path, "rb") as file:
         before = list(_code_objects(compile(file.read(), path, "exec", dont_inherit=True)))
     after = list(_code_objects(compile(text, path, "exec", dont_inherit=True)))
