@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from whynan.model.finding import Record
@@ -13,20 +13,20 @@ if TYPE_CHECKING:
 
 
 class Delivery(ABC):
+    """One batch that a loader has handed out."""
+
+    dataset: Any  # None if the program no longer holds it
+
     @abstractmethod
     def records(self, sample: int) -> list[Record]:
         """The record behind a position in the batch, and then its key in a dataset that joins several.
 
-        It runs none of the program's code.
+        It calls none of the program's Python.
         """
 
     @abstractmethod
-    def roots(self) -> list[tuple[str, Any]]:
-        """The objects that hold the data, each with a name for it."""
-
-    @abstractmethod
-    def fetches(self, sample: int) -> Generator[Callable[[], Any], None, None]:
-        """Ways to fetch a sample again, the cheapest first. They run the program's code, and so does this."""
+    def fetch(self, sample: int) -> Any:
+        """Ask the dataset for that record again, which calls the program's Python. None if it cannot be asked."""
 
 
 # Given the arrays of a batch, says which delivery they are.

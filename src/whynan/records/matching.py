@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whynan.records.batch import Batch
-from whynan.records.held import Table
+from whynan.records.tables import Table
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 _WITNESSES = 8  # other rows that a table must hold too, so that no match is by chance
-_MAX_NAMED_COLUMNS = 512
+_MAX_COMPARISONS = 2**26  # of cells, to find which of a table's columns a field has
+_MAX_ROWS = 2**22  # of a table that is stored as batches
 _PROBES = 8
 _WHOLE_DATA = 100  # a smaller array is rather the batch itself
 
@@ -33,11 +34,12 @@ class Cut:
     columns: list[int] | None = None  # the table's column for each of the field's, where they differ
 
     def find(self, sample: int) -> set[int]:
+        """The table's rows that equal a sample."""
         return set((rows_equal_to(self.field[sample], self.rows) // self.group).tolist())
 
 
 def same(first: Array, second: Array) -> Array:
-    """Element by element, up to a cast to the narrower of the two dtypes."""
+    """Compare element by element, with NaN equal to NaN, up to a cast to the narrower of the two dtypes."""
     floats = [array.dtype for array in (first, second) if array.dtype.kind == "f"]
     dtype = min(floats, key=lambda dtype: dtype.itemsize, default=None)
     if dtype is None:
@@ -47,7 +49,7 @@ def same(first: Array, second: Array) -> Array:
 
 
 def rows_equal_to(row: Array, rows: Array) -> Array:
-    """A few columns weed out nearly all, so a wide table is hardly read."""
+    """The positions of a row in a matrix. A few columns rule out nearly all, so a wide matrix is hardly read."""
     row = row.reshape(-1)
     probes = np.argsort(np.isfinite(row) * (1 + (row == 0)), kind="stable")[:_PROBES]
     found = np.flatnonzero(same(rows[:, probes[0]], row[probes[:1]]))
@@ -58,6 +60,7 @@ def rows_equal_to(row: Array, rows: Array) -> Array:
 
 
 def cut_of(field: Array, table: Table) -> Cut | None:
+    """How a field of the batch lies in a table, if several of its rows are found there."""
     cells = field.reshape(len(field), -1)
     witnesses = field[:: math.ceil(len(field) / _WITNESSES)]
     for cut in _layouts(field, table):
@@ -68,32 +71,45 @@ def cut_of(field: Array, table: Table) -> Cut | None:
 
 
 def _layouts(field: Array, table: Table) -> Iterator[Cut]:
+    """The ways in which a field can lie in a table: as its rows, as the rows of its second axis, or as some columns."""
     values, cells = table.values, field.reshape(len(field), -1)
     width = cells.shape[1]
-    for axes in (1, 2):
-        if values.ndim >= axes and math.prod(values.shape[axes:]) == width and values.size >= field.size:
-            in_batches = axes == 2 and values.shape[1] == len(field)
-            group = 1 if axes == 1 or in_batches else values.shape[1]
-            if (values.flags.c_contiguous or values.size <= 2**24) and not (axes == 2 and table.labels):
-                yield Cut(table, field, values.reshape(-1, width), group)
-    if values.ndim == 2 and width <= values.shape[1] <= _MAX_NAMED_COLUMNS and len(values) >= len(field):
-        columns = [_column_with(cells[:, column], values) for column in range(width)]
-        if None not in columns and len(set(columns)) == width:
-            chosen = [column or 0 for column in columns]
-            yield Cut(table, field, values[:, chosen], columns=chosen)
+    if values.size < field.size:
+        return
+    if math.prod(values.shape[1:]) == width:
+        yield Cut(table, field, values.reshape(-1, width))
+    if (
+        values.ndim >= 2
+        and math.prod(values.shape[2:]) == width
+        and values.size <= _MAX_ROWS * width
+        and not table.labels
+    ):
+        is_in_batches = values.shape[1] == len(field)
+        yield Cut(table, field, values.reshape(-1, width), 1 if is_in_batches else values.shape[1])
+    if columns := _columns_with(cells, values):
+        yield Cut(table, field, values[:, columns], columns=columns)
 
 
-def _column_with(cells: Array, values: Array) -> int | None:
-    """The one column that holds all of these cells."""
-    columns = np.arange(values.shape[1])
-    for cell in np.unique(cells)[::-1][:_PROBES]:
-        if len(columns):
+def _columns_with(cells: Array, values: Array) -> list[int]:
+    """For each column of `cells`, the one column of `values` with its numbers. It is empty unless all have one."""
+    if values.ndim != 2 or len(values) < len(cells) or values.size * cells.shape[1] > _MAX_COMPARISONS:
+        return []
+    found: list[int] = []
+    for own in cells.T:
+        columns = np.arange(values.shape[1])
+        for cell in np.unique(own)[::-1][:_PROBES]:
             columns = columns[same(values[:, columns], np.asarray([cell])).any(axis=0)]
-    return int(columns[0]) if len(columns) == 1 else None
+        if len(columns) != 1 or columns[0] in found:
+            return []
+        found.append(int(columns[0]))
+    return found
 
 
 def cuts_of(batch: Batch, tables: list[Table]) -> list[Cut]:
-    """The tables that are as long as the batch only count if none is longer, as when every step uses all the data."""
+    """Each field of the batch in each table that holds it.
+
+    A table as long as the batch only counts if none is longer, as when every step uses all the data.
+    """
     cuts = [cut for table in tables for array in batch.fields if (cut := cut_of(array, table))]
     longer = [cut for cut in cuts if len(cut.rows) > batch.size]
     widths = {math.prod(array.shape[1:]) for array in batch.fields if array.dtype.kind == "f"}
@@ -121,7 +137,10 @@ def by_values(cuts: list[Cut], sample: int) -> list[tuple[Cut, int]]:
 
 
 def is_telling(field: Array) -> bool:
-    """A label or an index is found in any list of whole numbers, and so are one or two plain numbers."""
+    """Whether finding a field in a table means anything.
+
+    A label or an index is found in any list of whole numbers, and so are one or two plain numbers.
+    """
     if field[0].size > 1:
         return True
     return field.dtype.kind == "f" and (len(field) >= _WITNESSES // 2 or not np.isfinite(field).all())

@@ -1,116 +1,139 @@
-"""Turns positions in a batch into records."""
+"""Turns positions in a batch into records, from a data loader's keys and from the tables that the program holds."""
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from whynan.model.finding import Record
-from whynan.model.loading import Loader
-from whynan.records import held, matching
+from whynan.model.loading import Delivery, Loader
+from whynan.records import matching, objects
 from whynan.records.batch import Batch
-from whynan.records.held import Table
-from whynan.records.links import Links, Place, column_in, identity
+from whynan.records.datasets import describe_from_frame
+from whynan.records.matching import Cut
+from whynan.records.tables import Table, find_tables
 
-MAX_SAMPLES = 64
-_TIME_LIMIT_S = 5.0
-
-
-@dataclass
-class Found:
-    """All that is known of one sample's past."""
-
-    sample: int
-    places: list[Place] = field(default_factory=list)  # first the table that the batch was cut from
-    delivered: list[Record] = field(default_factory=list)  # as the data loader knows it
-
-    def records(self) -> list[Record]:
-        """One for each index that the sample has, such as its row in the training split and in the whole table."""
-        by_index: dict[int | None, Record] = {}
-        for record in self.delivered:
-            by_index.setdefault(record.index, dataclasses.replace(record))
-        for place in self.places:
-            record = by_index.setdefault(place.row, Record(place.row))
-            if place.table.name and (record.source is None or (place.label and not record.column)):
-                record.source = place.table.name
-            key, file = identity(place)
-            record.column, record.file = record.column or place.label, record.file or file
-            record.id = key if record.id is None else record.id
-        records = list(by_index.values())
-        for record in records:
-            record.sample = self.sample
-            for other in records:
-                record.column, record.file = record.column or other.column, record.file or other.file
-                record.id = other.id if record.id is None else record.id
-        return records
+_MAX_SAMPLES = 64
 
 
-def records_of(fields: Sequence[Any], samples: Sequence[int], loaders: Sequence[Loader] = ()) -> list[Record]:
-    """`fields` are the batch's arrays or tensors, of any framework, with one row a sample."""
-    arrays = [array for array in map(held.numbers, fields) if array is not None and array.ndim and array.size]
-    arrays = [array for array in arrays if len(array) == len(arrays[0])]
-    inside = [sample for sample in samples if arrays and sample < len(arrays[0])]
-    return Search(Batch(arrays, inside) if inside else None, loaders).records()
+class Budget(NamedTuple):
+    """What the search for one batch may cost. A record that is not found within it is left unnamed."""
+
+    bytes: int
+    seconds: float
 
 
-class Search:
-    """Looks for a batch's samples in the tables that the program holds. It runs none of the program's code."""
+WHILE_RUNNING = Budget(2**26, 1.0)
+AFTER_A_FAILURE = Budget(2**29, 5.0)
 
-    def __init__(self, batch: Batch | None, loaders: Sequence[Loader]) -> None:
-        self.batch = batch
-        with np.errstate(all="ignore"):
-            self.delivery = next(filter(None, (loader(batch.fields) for loader in loaders)), None) if batch else None
-        self.found = self.look()
 
-    def look(self, more: Sequence[Table] = ()) -> list[Found]:
-        """`more` are tables that the program no longer holds."""
-        batch, delivery, deadline = self.batch, self.delivery, time.monotonic() + _TIME_LIMIT_S
-        if batch is None:
+@dataclass(frozen=True)
+class _Place:
+    """A row of a table, and the column at fault where that is known."""
+
+    table: Table
+    row: int
+    column: int | None
+
+    @property
+    def label(self) -> str | None:
+        labels = self.table.labels
+        return (labels[self.column] or None) if labels and self.column is not None else None
+
+
+def delivery_of(batch: Batch | None, loaders: Sequence[Loader]) -> Delivery | None:
+    """What a data loader knows of the batch, if one has handed it out."""
+    with np.errstate(all="ignore"):
+        return next(filter(None, (loader(batch.fields) for loader in loaders)), None) if batch else None
+
+
+def name_records(batch: Batch | None, delivery: Delivery | None, budget: Budget) -> list[Record]:
+    """The records behind `batch.samples`. It calls none of the program's Python."""
+    if batch is None:
+        return []
+    deadline = time.monotonic() + budget.seconds
+    roots = [*objects.variables(), ("_dataset", delivery and delivery.dataset)]
+    min_rows = batch.size + bool(delivery)  # beside a loader, a table of the batch's own length is the batch
+    tables = find_tables(roots, batch.size, budget.bytes) + [Table(None, array) for array in batch.tables]
+    records: list[Record] = []
+    with np.errstate(all="ignore"):
+        cuts = [cut for cut in matching.cuts_of(batch, tables) if len(cut.rows) >= min_rows]
+        for sample in batch.samples[:_MAX_SAMPLES]:
+            delivered = delivery.records(sample) if delivery else []
+            key = delivered[0].index if delivered else None
+            records += _merged(sample, delivered, _Sample(batch, sample).places(cuts, tables, key))
+            if time.monotonic() > deadline:
+                break
+    return records
+
+
+class _Sample:
+    """One sample of a batch, to be looked for in the program's tables."""
+
+    def __init__(self, batch: Batch, position: int) -> None:
+        self._batch, self._position = batch, position
+        self._field, self._column = batch.suspect(position)
+
+    def places(self, cuts: list[Cut], tables: list[Table], key: int | None) -> list[_Place]:
+        """Where it is. `key` is its index in the dataset, if a loader knows that."""
+        cuts = sorted(cuts, key=lambda cut: cut.field is not self._field)
+        by_values = [self._place_in(cut, row) for cut, row in matching.by_values(cuts, self._position)]
+        if key is None:
+            return by_values + ([] if _has_a_column(by_values) else self._by_gaps(tables))
+        by_key = self._at_key(cuts, tables, key)
+        lengths = {len(place.table) for place in by_key}  # in a table of such a length, the key is the row
+        return by_key + [place for place in by_values if len(place.table) not in lengths]
+
+    def _at_key(self, cuts: list[Cut], tables: list[Table], key: int) -> list[_Place]:
+        """The tables whose row `key` has the sample's values, or else its gaps."""
+        telling = (cut for cut in cuts if matching.is_telling(cut.field))
+        places = [self._place_in(cut, key) for cut in telling if key in cut.find(self._position)]
+        if self._field is not None and not _has_a_column(places):
+            row = self._field[self._position]
+            longer = (table for table in tables if len(table) > self._batch.size)
+            places += [_Place(table, key, self._column) for table in longer if matching.has_gaps(table, key, row)]
+        return places
+
+    def _by_gaps(self, tables: list[Table]) -> list[_Place]:
+        """For a batch that was changed after it was cut, so that only its gaps are still the table's."""
+        if self._field is None:
             return []
-        roots = [*held.variables(held.live_frames()), *(delivery.roots() if delivery else ())]
-        tables = [*held.tables(roots, batch.size), *more, *(Table(None, array) for array in batch.tables)]
-        results: list[Found] = []
-        with np.errstate(all="ignore"):
-            cuts, links = matching.cuts_of(batch, tables), Links([t for t in tables if len(t) >= batch.size])
-            if delivery:
-                tables = [table for table in tables if len(table) > batch.size]
-                cuts = [cut for cut in cuts if len(cut.rows) > batch.size]
-            for sample in batch.samples[:MAX_SAMPLES]:
-                if results and time.monotonic() > deadline:
-                    break
-                known = delivery.records(sample) if delivery else []
-                places = links.closure(_starts(batch, sample, cuts, tables, known[0].index if known else None))
-                if places or known:
-                    results.append(Found(sample, places, known))
-        return results
+        picked = [(table, int(rows[self._position])) for table, rows in matching.by_indices(self._batch, tables)]
+        found = picked or matching.by_gaps(self._field, self._position, tables)
+        return [_Place(table, row, self._column) for table, row in found]
 
-    def records(self) -> list[Record]:
-        return [record for found in self.found for record in found.records()]
+    def _place_in(self, cut: Cut, row: int) -> _Place:
+        column = self._column if cut.field is self._field else None
+        return _Place(cut.table, row, cut.columns[column] if cut.columns and column is not None else column)
 
 
-def _starts(batch: Batch, sample: int, cuts: list[matching.Cut], tables: list[Table], key: int | None) -> list[Place]:
-    position, elements = batch.suspects(sample) or (None, [])
-    suspect = None if position is None else batch.fields[position]
-    column = elements[0] if suspect is not None and suspect.ndim <= 2 and elements else None
+def _has_a_column(places: list[_Place]) -> bool:
+    return any(place.column is not None for place in places)
 
-    def at(cut: matching.Cut, row: int) -> Place:
-        gaps = np.flatnonzero(~np.isfinite(cut.field[sample])).tolist() if cut.field.ndim <= 2 else []
-        return Place(cut.table, row, column_in(cut, column if cut.field is suspect else next(iter(gaps), None)))
 
-    cuts = sorted(cuts, key=lambda cut: cut.field is not suspect)
-    if key is not None:
-        given = [at(cut, key) for cut in cuts if matching.is_telling(cut.field) and key in cut.find(sample)]
-        if suspect is not None and not any(place.column is not None for place in given):
-            given += [Place(table, key, column) for table in tables if matching.has_gaps(table, key, suspect[sample])]
-        return given or [at(cut, row) for cut, row in matching.by_values(cuts, sample)]
-    places = [at(cut, row) for cut, row in matching.by_values(cuts, sample)]
-    if suspect is not None and not any(place.column is not None for place in places):
-        picked = [(table, int(rows[sample])) for table, rows in matching.by_indices(batch, tables)]
-        rows = picked or matching.by_gaps(suspect, sample, tables)
-        places += [Place(table, row, column) for table, row in rows]
-    return places
+def _merged(sample: int, delivered: list[Record], places: list[_Place]) -> list[Record]:
+    """One record for each index that a sample has, such as its row in the training split and in the whole table.
+
+    They are all the same record, so each gets the column, the id and the file that any of them knows.
+    """
+    by_index: dict[int | None, Record] = {}
+    for record in delivered:
+        by_index.setdefault(record.index, record)
+    for place in places:
+        record = by_index.setdefault(place.row, Record(place.row))
+        if record.source is None or (place.label and not record.column):
+            record.source = place.table.name or record.source
+        record.column = record.column or place.label
+        if place.table.frame is not None:
+            describe_from_frame(record, place.table.frame)
+    records = list(by_index.values())
+    for record in records:
+        record.sample = sample
+        for other in records:
+            record.column, record.file = record.column or other.column, record.file or other.file
+            record.id = other.id if record.id is None else record.id
+    return records

@@ -4,96 +4,120 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from whynan import causes
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import MADE, Finding, Record, Related
-from whynan.model.loading import Loader
+from whynan.model.loading import Delivery, Loader
 from whynan.model.trace import Trace
+from whynan.runtime.guard import belongs_to_program
 
 if TYPE_CHECKING:
-    from whynan.records.naming import Search
+    from whynan.records.batch import Batch
+    from whynan.records.following.fetching import Fetched
 
 _MAX_RECORDS = 1000
+_MAX_FETCHED = 64  # records, in the whole run
 _LISTING_S = 10.0  # for the records of all the later steps that are skipped
-_FOLLOWING_S = 60.0  # for running the program's data code again, in the whole run
 
 
 class Provenance:
-    """Call it under `Session.guard`. None of this runs before a trip or an alert."""
+    """Names records. Call it under `Session.guard`. None of this runs, or is imported, before a trip or an alert.
+
+    Only `annotate` ever calls the program's Python, and only for a step that has failed.
+    """
 
     def __init__(self) -> None:
-        self.loaders: list[Loader] = []
-        # They follow a bad input back through the program's data code, and may run that code again.
-        self.followers: list[Callable[[Finding, Search], None]] = []
-        self._waiting: tuple[Finding, Search] | None = None
-        self._following_s = self._listing_s = 0.0
+        self.loaders: list[Loader] = []  # adapters add theirs
+        self._fetched: dict[Hashable, Fetched] = {}  # so that no record is fetched twice
+        self._listing_s = 0.0
 
     def records_of(self, fields: Sequence[Any], samples: Sequence[int]) -> list[Record]:
         """The records at these positions of a batch, which is given as its arrays or tensors."""
-        from whynan.records.naming import records_of
+        from whynan.records.batch import of_fields
 
-        return records_of(fields, samples, self.loaders)
+        return self._name(of_fields(fields, samples), has_failed=False)[0]
 
     def records_in(self, trace: Trace, samples: Sequence[int]) -> list[Record]:
-        """The same for the batch of a step, at the cost of running a part of it again."""
+        """The same for the batch of a step, at the cost of running a part of its trace."""
         from whynan.records.batch import of_trace
 
-        batch = of_trace(trace, list(samples))
-        return self.records_of(batch.fields, samples) if batch else []
+        return self._name(of_trace(trace, list(samples)), has_failed=False)[0]
 
     def annotate(self, diagnosis: Diagnosis, *, is_reported: bool) -> None:
-        """The program's code is only run again for a finding that is reported, now or in `before_report`."""
+        """Give a finding its records and the program's counters.
+
+        `is_reported` says that the step has failed, so that the program may be called. If the value came with the
+        data, the first guilty record is then fetched once more, to see which line makes it.
+        """
+        from whynan.records.batch import at_fault
         from whynan.records.counters import counters
 
-        finding, search = diagnosis.finding, self._search(diagnosis)
-        finding.records, finding.counters = search.records() or finding.records, counters()
-        self._waiting = (finding, search) if finding.cause == "bad-input" else None
-        if is_reported:
-            self._follow(finding)
+        finding = diagnosis.finding
+        records, delivery = self._name(at_fault(diagnosis), has_failed=is_reported)
+        finding.records, finding.counters = records or finding.records, counters()
+        if is_reported and records and delivery and causes.named(finding.cause).came_with_data:
+            self._fetch_again(finding, delivery)
 
     def before_report(self, finding: Finding) -> None:
-        """A bad input is blamed on the line that was seen to make it, and no longer on its first use."""
-        self._follow(finding)
+        """Blame a bad input on the line that was seen to make it, and no longer on its first use.
+
+        This waits until now because patches are looked for at both lines.
+        """
         if not finding.counters and finding.count == 1:
             from whynan.records.counters import counters
 
             finding.counters = counters()
         made = next((related for related in finding.related if related.label == MADE), None)
-        if made and finding.cause == "bad-input" and finding.framework != "numpy":
+        if made and causes.named(finding.cause).came_with_data:
             finding.related.remove(made)
             if finding.location and finding.location.line != made.location.line:
                 finding.related.append(Related("it is first used", finding.location))
-            finding.location, finding.library, finding.module = made.location, None, None
-            finding.label = None
+            finding.location = made.location
+            finding.library = finding.module = finding.label = None
 
     def list_skipped(self, finding: Finding, step: int | None, diagnose: Callable[[], Diagnosis]) -> None:
-        """A step that fails like an earlier one is not diagnosed, so its records cost a diagnosis of their own."""
+        """Add the records of a step that fails like an earlier one. That costs a diagnosis, so it has a time limit."""
+        from whynan.records.batch import at_fault
+
         if self._listing_s >= _LISTING_S or len(finding.records) >= _MAX_RECORDS:
             finding.set_note("the records of the skipped steps are listed", "only in part, to save time.")
             return
         start = time.monotonic()
-        add_records(finding, self._search(diagnose()).records(), step)
+        add_records(finding, self._name(at_fault(diagnose()), has_failed=True)[0], step)
         self._listing_s += time.monotonic() - start
 
-    def _search(self, diagnosis: Diagnosis) -> Search:
-        from whynan.records.batch import at_fault
-        from whynan.records.naming import Search
+    def _name(self, batch: Batch | None, *, has_failed: bool) -> tuple[list[Record], Delivery | None]:
+        from whynan.records import naming
 
-        return Search(at_fault(diagnosis), self.loaders)
+        delivery = naming.delivery_of(batch, self.loaders)
+        budget = naming.AFTER_A_FAILURE if has_failed else naming.WHILE_RUNNING
+        return naming.name_records(batch, delivery, budget), delivery
 
-    def _follow(self, finding: Finding) -> None:
-        waiting, self._waiting = self._waiting, None
-        if waiting and waiting[0] is finding and self._following_s < _FOLLOWING_S:
-            start = time.monotonic()
-            for follow in self.followers:
-                follow(*waiting)
-            self._following_s += time.monotonic() - start
+    def _fetch_again(self, finding: Finding, delivery: Delivery) -> None:
+        """Add what the fetch of the finding's first record shows, or showed when it failed before."""
+        from whynan.records.following.fetching import Fetched, observe
+
+        record = finding.records[0]
+        key = id(delivery.dataset), _identity(record)
+        if key not in self._fetched and len(self._fetched) < _MAX_FETCHED:
+            try:
+                self._fetched[key] = observe(lambda: delivery.fetch(record.sample or 0))
+            except Exception as error:
+                if belongs_to_program(error):
+                    raise
+                self._fetched[key] = Fetched(note=f"fetching the record again raised {type(error).__name__}.")
+        self._fetched.get(key, Fetched()).add_to(finding)
 
 
 def add_records(finding: Finding, records: list[Record], step: int | None) -> None:
-    """Those of a later step that failed in the same way. A record comes back in each epoch, and is listed once."""
-    known = {(record.index, record.id, record.source) for record in finding.records}
-    new = [record for record in records if (record.index, record.id, record.source) not in known]
-    finding.records += [dataclasses.replace(record, step=step) for record in new][: _MAX_RECORDS - len(finding.records)]
+    """Add those of a later step that failed in the same way. A record comes back in each epoch, and is listed once."""
+    known = set(map(_identity, finding.records))
+    new = [dataclasses.replace(record, step=step) for record in records if _identity(record) not in known]
+    finding.records += new[: _MAX_RECORDS - len(finding.records)]
+
+
+def _identity(record: Record) -> Hashable:
+    return record.index, record.id, record.source

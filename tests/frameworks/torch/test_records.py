@@ -1,6 +1,7 @@
 """A finding names the key that the DataLoader gave to the dataset."""
 
 import gc
+import os
 import weakref
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import whynan
-from support.inprocess import watch_script
+from support.inprocess import run_script, watch_script
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -119,3 +120,52 @@ def test_no_dataset_is_kept_alive():
         del dataset
         gc.collect()
         assert reference() is None
+
+
+def test_a_spike_names_its_record_without_calling_the_dataset(tmp_path):
+    code = """
+        import torch
+        from torch.utils.data import DataLoader, Dataset, Subset
+        torch.manual_seed(0)
+        calls = []
+        class Prices(Dataset):
+            def __init__(self):
+                self.x, self.y = torch.randn(480, 4), torch.randn(480, 1)
+                self.y[403] = 500
+            def __getattribute__(self, name):
+                calls.append(name)
+                return object.__getattribute__(self, name)
+            def __getitem__(self, index):
+                return self.x[index], self.y[index]
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+        for x, y in DataLoader(Subset(Prices(), range(480)), 8):
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """
+    watched = watch_script(tmp_path, code)
+    assert "record 403 of `Prices`" in watched.stderr
+    assert watched.variables["calls"] == run_script(tmp_path, code).variables["calls"]
+
+
+def test_a_worker_that_loads_data_itself_frees_none_of_the_parents_keys(tmp_path):
+    parent, log = os.getpid(), tmp_path / "freed"
+
+    def note_freed():
+        if os.getpid() != parent:
+            log.touch()
+
+    def keys():
+        made = torch.arange(2)
+        weakref.finalize(made, note_freed)
+        yield made
+
+    class Nested(TensorDataset):
+        def __getitem__(self, index):
+            return sum(DataLoader(range(200)))
+
+    with whynan.watch():
+        list(DataLoader(range(2), batch_sampler=keys()))
+        list(DataLoader(Nested(torch.ones(1)), num_workers=1))
+    assert not log.exists()

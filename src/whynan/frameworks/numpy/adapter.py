@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING
 
 from whynan import source
 from whynan.frameworks.numpy import compat
-from whynan.model.finding import Finding
 from whynan.model.framework import FRAMEWORKS, NUMPY
 from whynan.runtime.adapter import Adapter
 from whynan.runtime.session import Session
 
 if TYPE_CHECKING:
     from whynan.frameworks.numpy.detect.training import Training
-    from whynan.frameworks.numpy.preprocessing.reported import Reported
-    from whynan.records.naming import Search
 
 _FRAMEWORKS = frozenset({row.module for row in FRAMEWORKS.values() if row.module and row is not NUMPY} | {"tf_keras"})
 _BUILT_ON_THEM = frozenset({"flax", "optax", "equinox", "lightning", "pytorch_lightning", "transformers"})
@@ -31,10 +28,8 @@ class _NumpyAdapter(Adapter):
         super().__init__()
         self._session = session
         self._training: Training | None = None
-        self._reported: Reported | None = None
         self._cleared: set[str] = set()  # files that use no other framework
         compat.listen(self, self._on_error)
-        session.provenance.followers.append(self._follow)
         frame = source.user_frame()
         if not self._is_elsewhere(frame):
             from whynan.frameworks.numpy.detect.training import Training
@@ -70,23 +65,6 @@ class _NumpyAdapter(Adapter):
             return
         if self._training and self._training.active:
             self._training.on_error(kind, ufunc, user)
-        if self._training and self._training.active and self._training.trains:
-            return
-        if self._reported is None or self._reported.is_new(user):
-            with self._session.guard("noting where NumPy made a NaN"):
-                self._reports().on_error(kind, ufunc, user)
-
-    def _follow(self, finding: Finding, search: Search) -> None:
-        if finding.framework != "numpy":
-            from whynan.frameworks.numpy.preprocessing.following import follow
-
-            follow(finding, search, self._reports())
-
-    def _reports(self) -> Reported:
-        from whynan.frameworks.numpy.preprocessing.reported import Reported
-
-        self._reported = self._reported or Reported()
-        return self._reported
 
 
 def _caller(frame: FrameType | None) -> FrameType | None:

@@ -1,9 +1,14 @@
-"""Remembers the keys of the batches that a DataLoader has just handed out. It keeps no batch and no dataset alive."""
+"""Remembers the keys of the batches that a DataLoader has just handed out.
+
+It keeps no batch and no dataset alive, and calls none of the program's Python.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import os
 import sys
 import weakref
 from collections import UserDict, deque
@@ -21,10 +26,12 @@ from whynan.runtime.adapter import Adapter
 from whynan.runtime.session import Session
 
 _RECENT_BATCHES = 128  # enough for a step that accumulates many
-_MAX_KEYS = 2**16  # of a pass's start, from which a worker's random state can be brought back
+_MAX_WAITING = 2**16
 _MAX_LEAVES = 6
 _MAX_MARKED = 1024
 _NOTHING = contextlib.nullcontext()
+_CONTAINERS: Any = ((list, list.__iter__), (dict, dict.values), (tuple, tuple.__iter__))
+_INHERITED: list[object] = []  # what a forked process has of its parent's bookkeeping
 
 
 @dataclass
@@ -33,12 +40,7 @@ class Pass:
 
     iterator: Callable[[], Any]
     dataset: Callable[[], Any]
-    collate: Callable[[], Any]
-    workers: int
-    seed: int
-    is_batched: bool
     waiting: dict[int, Any] = field(default_factory=dict)  # the keys that were asked for, by the batch's number
-    first_batches: list[Any] = field(default_factory=list)
     samples: int = 0
     began_at: int | None = None  # the step of its first batch, until it is seen to be one for training
 
@@ -52,8 +54,9 @@ class Mark(NamedTuple):
 
 
 class Handed(NamedTuple):
+    """One batch that the program was given."""
+
     during: Pass
-    number: int
     keys: Any
     samples_before: int
     leaves: list[weakref.ref[Any]]
@@ -63,8 +66,10 @@ class Handed(NamedTuple):
 
 
 class Loaders:
+    """Wraps the two methods by which a DataLoader's iterator draws keys and hands out a batch."""
+
     def __init__(self, adapter: Adapter, session: Session) -> None:
-        self._session = session
+        self._session, self._pid = session, os.getpid()
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self.recent: deque[Handed] = deque(maxlen=_RECENT_BATCHES)
         for name, wrap in ((compat.NEXT_KEYS, self._next_keys), ("__next__", self._next_batch)):
@@ -95,23 +100,27 @@ class Loaders:
         return next_batch
 
     def _asked(self, iterator: Any, keys: Any) -> None:
+        """Note the keys of a batch that has been ordered. With workers, it is handed out some batches later."""
+        if self._pid != os.getpid():
+            self._start_afresh()
         number, current = compat.batches_asked_for(iterator), self._passes.get(iterator)
         if current is None or number == 0:  # persistent workers use one iterator for every pass
-            dataset, collate, workers, seed, is_batched = compat.loader_settings(iterator)
-            current = Pass(weakref.ref(iterator), _weakly(dataset), _weakly(collate), workers, seed, is_batched)
+            current = Pass(weakref.ref(iterator), _weakly(compat.loader_settings(iterator)[0]))
             self._passes[iterator] = current
-        # A sampler may use its list again.
-        keys = current.waiting[number] = keys[:] if type(keys) is list else keys
-        if len(current.waiting) > _MAX_KEYS:  # the loader hands its batches out in any order
+        current.waiting[number] = keys[:] if type(keys) is list else keys  # a sampler may use its list again
+        if len(current.waiting) > _MAX_WAITING:  # the loader hands its batches out in any order
             current.waiting.clear()
-        if (
-            current.workers
-            and type(keys) is list
-            and len(current.first_batches) == number < _MAX_KEYS / (len(keys) or 1)
-        ):
-            current.first_batches.append(keys)
+
+    def _start_afresh(self) -> None:
+        """Begin a forked process's own bookkeeping. The parent's is kept, as its keys may be tensors.
+
+        A child that frees a pinned tensor of its parent's is aborted by CUDA.
+        """
+        _INHERITED.append((self._passes, self.recent))
+        self._pid, self._passes, self.recent = os.getpid(), weakref.WeakKeyDictionary(), deque(maxlen=_RECENT_BATCHES)
 
     def _handed(self, iterator: Any, batch: Any, taken_by: CodeType) -> None:
+        """Note which batch the program has been given, and when a new pass over the training data begins."""
         number, current = compat.batch_handed_out(iterator), self._passes.get(iterator)
         if current is None or number is None or number not in current.waiting:
             return
@@ -125,11 +134,12 @@ class Loaders:
             if current.began_at:
                 self._session.history.changes.append(Change(current.began_at, "a new pass over the data began"))
             current.began_at = None
-        self.recent.append(Handed(current, number, keys, current.samples, leaves, step, taken_by, []))
+        self.recent.append(Handed(current, keys, current.samples, leaves, step, taken_by, []))
         current.samples += len(keys) if type(keys) is list else 1
 
 
 def _mark(handed: Handed) -> None:
+    """Keep one element of each sample, by which the batch can be known after the program has dropped it."""
     with compat.functions_unhooked(), compat.dispatch_modes_off() if compat.has_dispatch_modes() else _NOTHING:
         for reference in handed.leaves[:2]:
             leaf: Any = reference()
@@ -146,14 +156,16 @@ def _weakly(thing: Any) -> Callable[[], Any]:
 
 
 def _leaves(batch: Any, depth: int = 3) -> list[Any]:
+    """The first few tensors or arrays in a batch. A container is read through its base class, past any override."""
     kind = type(batch)
     if kind is torch.Tensor or kind.__name__ == "ndarray":
         return [batch]
-    if issubclass(kind, UserDict):
-        batch = batch.data
-    elif not depth or not issubclass(kind, list | tuple | dict):
-        return []
+    if UserDict in kind.__mro__:
+        return _leaves(object.__getattribute__(batch, "__dict__").get("data"), depth)
     found: list[Any] = []
-    for part, _ in zip(dict.values(batch) if isinstance(batch, dict) else batch, range(_MAX_LEAVES), strict=False):
-        found += [part] if type(part) is torch.Tensor else _leaves(part, depth - 1)
+    for base, read in _CONTAINERS if depth else ():
+        if issubclass(kind, base):
+            for part in itertools.islice(read(batch), _MAX_LEAVES):
+                found += [part] if type(part) is torch.Tensor else _leaves(part, depth - 1)
+            break
     return found[:_MAX_LEAVES]

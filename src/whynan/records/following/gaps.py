@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan.records import held
+from whynan.records import objects
+from whynan.records.tables import numbers, shape_of
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 Column = str | int | None  # a frame's label, a matrix's position, or nothing for any other shape
 _MAX_COLUMNS = 512
-_MAX_PARTS = 64
+_MAX_ELEMENTS = 2**24
 
 
 @dataclass
@@ -35,10 +37,17 @@ class Gaps:
         )
 
 
+# Stands for a table that is too large to look through, such as a memory-mapped file. It may have gaps anywhere.
+UNREAD = Gaps({None: np.zeros(0, bool)})
+
+
 def gaps_of(thing: Any, depth: int = 2) -> Gaps | None:
-    if held.is_pandas(thing):
+    """The gaps of a number or a table, or those of the first in a container that has any."""
+    if objects.is_table(thing) and math.prod(shape_of(thing)) > _MAX_ELEMENTS:
+        return UNREAD
+    if objects.is_pandas(thing):
         return _of_pandas(thing)
-    values = held.numbers(thing)
+    values = numbers(thing)
     if values is None:
         return next(filter(None, (gaps_of(part, depth - 1) for part in _parts(thing) if depth)), None)
     if values.dtype.kind != "f" or not (bad := ~np.isfinite(values)).any():
@@ -63,12 +72,12 @@ def _of_pandas(thing: Any) -> Gaps | None:
 
 
 def _parts(thing: Any) -> list[Any]:
-    """Of a long list the latest items, since it is looked at after each `append`."""
-    if issubclass(type(thing), list | tuple):
-        return list(thing[-_MAX_PARTS:])
-    if issubclass(type(thing), dict):
-        return list(dict.values(thing))[-_MAX_PARTS:]
-    if held.package_of(thing) == "pandas" and "obj" in (attributes := held.attributes(thing)):  # groups or windows
+    """The items of a container. Of a long list they are the latest, since it is looked at after each `append`."""
+    if objects.is_a(thing, list | tuple | dict):
+        return [part for _, part in objects.parts(thing[-objects.MAX_ITEMS :] if type(thing) is list else thing)]
+    if objects.package_of(thing) == "pandas" and "obj" in (
+        attributes := objects.attributes(thing)
+    ):  # groups or windows
         table, selection = attributes["obj"], attributes.get("_selection")
         return [table[selection] if selection is not None and table.ndim == 2 else table]
     return []
