@@ -9,7 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -149,9 +149,11 @@ class Observer:
 
 
 def _lookup(name: str, frame: FrameType) -> Any:
+    """The object behind a dotted name. A module's constant, such as `np.nan`, counts as a literal."""
     first, *path = name.split(".")
     variables = frame.f_locals
-    return objects.attribute_at(variables[first] if first in variables else frame.f_globals.get(first), path)
+    owner = variables[first] if first in variables else frame.f_globals.get(first)
+    return None if type(owner) is ModuleType else objects.attribute_at(owner, path)
 
 
 def _texts(thing: Any) -> list[str]:
