@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Sanitized:
+    """A step that was redone, and ended finite."""
+
     arrays: dict[Value, Array]  # each symptom's value in the redone step
     replaced: int
 
@@ -46,6 +48,7 @@ def sanitize(trace: Trace) -> Sanitized | None:
 
 
 def _redo(trace: Trace, seen: Survey, healer: Healer, suspects: set[Value]) -> dict[Value, Array] | None:
+    """Run the step with every birth healed. Returns the symptoms' values if they are all finite."""
     wanted = {symptom.value for symptom in trace.symptoms}
     arrays: dict[Value, Array] = {}
 

@@ -28,6 +28,8 @@ class _Link(NamedTuple):
 
 @dataclass
 class Upstream:
+    """How a bad operand got its value."""
+
     sentences: list[str] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)  # every op passed, nearest first
 
@@ -74,6 +76,7 @@ def _follow(point: Birth, position: int, sentence: str | None = None) -> _Link:
 
 
 def _moved(point: Birth, where: str) -> _Link:
+    """Find the operand's element that the op only moved or selected."""
     result = point.result
     for position in range(len(point.op.inputs)):
         operand, array = point.op.inputs[position], point.array(position)
@@ -89,6 +92,7 @@ def _moved(point: Birth, where: str) -> _Link:
 
 
 def _softmax(point: Birth, where: str) -> _Link:
+    """Say why a probability is exactly 0 or 1."""
     logits, axis = point.array(0), point.op.attrs.get("axis", -1)
     if logits is None or logits.shape != point.born.shape or not isinstance(axis, int) or point.result not in (0, 1):
         return _Link()
@@ -132,6 +136,7 @@ def _cast(point: Birth, where: str) -> _Link:
 
 
 def _sum_of_two(point: Birth, where: str) -> _Link:
+    """Say if a sum or a difference lost a term or cancelled. Otherwise follow its one computed term."""
     left, right = point.at(0), point.at(1)
     if left is None or right is None:
         return _Link()
@@ -182,6 +187,7 @@ def _product(point: Birth, where: str) -> _Link:
 
 
 def _reduction(point: Birth, where: str) -> _Link:
+    """Say why a reduction is exactly 0."""
     array = point.array(0)
     if array is None or point.result != 0:
         return _Link()

@@ -44,6 +44,7 @@ from whynan.ops.vocabulary import NORMALIZATIONS
 
 
 def rule(birth: Birth) -> Reason | None:
+    """A divisor of exactly 0, in the open or inside a normalization or an inverse."""
     op, position = birth.op, birth.divisor
     if position is not None:
         numerator = birth.at(0) if position == 1 else 1.0

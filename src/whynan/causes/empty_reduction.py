@@ -51,6 +51,7 @@ NEVER_COUNTS = "this has never been finite, so the term may be missing from ever
 
 
 def rule(birth: Birth) -> Reason | None:
+    """A mean over no elements or labels, or a variance of one value, also if it is written out as a division."""
     op = birth.op
     empty = next((value for value in op.operands if 0 in value.shape), None)
     if birth.divisor == 1 and not birth.at(0) and (total := nearest(op.inputs[0], REDUCTIONS, set())):

@@ -51,6 +51,7 @@ from whynan.ops.vocabulary import ELEMENTWISE, MOVES, SELECTIONS, SOFTMAXES
 
 
 def rule(birth: Birth) -> Reason | None:
+    """An op that was given an infinity. Blame has healed the accidental ones, so this one is deliberate."""
     op, positions = birth.op, range(len(birth.op.inputs))
     if op.name in ELEMENTWISE:
         values = [birth.at(position) for position in positions]

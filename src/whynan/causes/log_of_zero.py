@@ -47,6 +47,7 @@ from whynan.ops.spec import Kind
 
 
 def rule(birth: Birth) -> Reason | None:
+    """A logarithm at its pole, in the open or inside a determinant or a CTC loss."""
     name, position, argument = birth.op.name, birth.spec.operand, birth.argument
     if Kind.LOGARITHM in birth.spec.kind and argument is not None and birth.spec.is_pole(argument):
         what = "log(0)" if name in ("log", "xlogy") else f"{name}({show(argument)})"

@@ -75,6 +75,7 @@ class ScalerFacts:
 
 
 def no_gradients(facts: ScalerFacts) -> Finding:
+    """The finding for a scaler that found no gradients. The earliest thing that went wrong gets the blame."""
     holds = f"{facts.optimizer}'s {facts.parameters} parameters"
     if not facts.backward_ran:
         title, line, op = "backward never ran", facts.scaled_at, "scale"

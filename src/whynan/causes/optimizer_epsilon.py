@@ -128,6 +128,7 @@ def patches(failing: FailingStep) -> Candidates:
 
 
 def _keyword(failing: FailingStep, trace: Trace, op: Op) -> Iterator[Candidate]:
+    """Patches that pass a larger epsilon where the optimizer is made."""
     sites = constructors(failing, lambda name: name.removesuffix("optimizer") in _ADAPTIVE)
     named = [site for site in sites if site.name.removesuffix("optimizer") == op.attrs.get("optimizer", "").lower()]
     sites = named or sites

@@ -48,6 +48,7 @@ from whynan.ops.vocabulary import EXPONENTIALS
 
 
 def rule(birth: Birth) -> Reason | None:
+    """A result beyond the dtype's range. It comes late among the rules, as a pole also gives an infinity."""
     op, dtype = birth.op, birth.value.dtype
     room = float(limits(dtype).max)
     ceiling = f"{dtype} ends at {show(room)}"

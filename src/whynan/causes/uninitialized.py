@@ -79,6 +79,7 @@ def advice(facts: Facts) -> Iterator[str]:
 
 
 def patches(failing: FailingStep) -> Candidates:
+    """Allocate with zeros instead."""
     allocation = failing.diagnosis.born.producer if failing.diagnosis.born else None
     assert allocation is not None
     site = failing.site(allocation.location)

@@ -137,6 +137,7 @@ def _combine(explanation: Explanation, from_loss: Match | None) -> None:
 
 
 def _command(stacks: list[Stack], sightings: list[Sighting]) -> str:
+    """The command that would watch the program which wrote this log."""
     if any(sighting.message.kind == "libtorch-assert" for sighting in sightings):
         return "whynan run -- ./YOUR_PROGRAM"
     files = [stack.program for stack in stacks if stack.program]

@@ -14,6 +14,8 @@ _TO_OUTLINE = bytes.maketrans(
 
 
 class Block:
+    """Some whole lines of a log."""
+
     def __init__(self, raw: bytes, first_line: int) -> None:
         self.raw = raw
         self.first_line = first_line

@@ -15,6 +15,8 @@ _MAX_QUOTE = 70
 
 @dataclass(frozen=True)
 class Clue:
+    """A pattern in pasted code, settings or remarks that makes some causes more or less likely."""
+
     says: str  # follows "line 7"
     pattern: str  # in lower case
     factors: dict[str, float]  # how many times likelier it makes each cause; a judgement, not a measurement
@@ -25,6 +27,8 @@ class Clue:
 
 @dataclass(frozen=True)
 class Seen:
+    """A clue, and the line where it was found."""
+
     clue: Clue
     line: int
     text: str
@@ -189,6 +193,8 @@ class ClueReader:
 
 
 def _find(clue: Clue, texts: list[tuple[Block, bytes]]) -> Seen | None:
+    """The first place where the clue holds."""
+
     def occurs(pattern: str) -> bool:
         return any(re.search(pattern.encode(), text) for _, text in texts)
 

@@ -45,6 +45,8 @@ class Break:
 
 @dataclass
 class Curve:
+    """The readings of one loss, or of the gradient norm."""
+
     name: str
     history: History = field(default_factory=History)  # the finite readings before `first_break`, by line
     first_break: Break | None = None
@@ -75,6 +77,8 @@ class Curve:
 
 
 class CurveReader:
+    """Is fed a log block by block. It learns the log's format from the first readings, and keeps to it."""
+
     def __init__(self) -> None:
         self.curves: dict[str, Curve] = {}
         self._table: TableLayout | None = None
@@ -129,6 +133,7 @@ class CurveReader:
         return sorted(readings, key=attrgetter("offset"))
 
     def _has_break(self, block: Block) -> bool:
+        """Whether a curve may stop being finite in this block. It is much cheaper than parsing the block."""
         markers = [marker for marker in _MARKERS if block.has(marker)]
         if markers or _INFINITY.search(block.outline):
             suspect = re.compile(b"|".join([*markers, _INFINITY.pattern])).search

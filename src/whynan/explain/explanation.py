@@ -38,6 +38,8 @@ class Match:
 
 @dataclass
 class Explanation:
+    """Everything that one log showed."""
+
     schema: int = 1
     lines: int = 0
     matches: list[Match] = field(default_factory=list)

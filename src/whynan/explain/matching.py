@@ -18,6 +18,7 @@ _HINT_BYTES = 2000
 
 
 def match_of(sighting: Sighting, stack: Stack, clues: list[Seen]) -> Match:
+    """The match for a message, with its causes reordered by the rest of the message and by the clues."""
     message = _by_author(sighting, stack)
     match = Match(
         message.kind,

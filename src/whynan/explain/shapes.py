@@ -22,6 +22,8 @@ _LASTING = 3  # a loss scaler skips a step now and then, which shows as one bad 
 
 
 class Shape(NamedTuple):
+    """What to say about one way in which a loss can fail. `causes` has the likeliest first."""
+
     title: str
     meaning: str
     causes: str

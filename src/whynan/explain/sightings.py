@@ -17,6 +17,8 @@ _SOURCE_LINE = re.compile(rb"(?:^|[\s>])(?:raise [\w.]+\(|assert [^\n]*[\"']|war
 
 @dataclass
 class Sighting:
+    """The first place where a known message stands, and how often it comes."""
+
     message: Message
     line: int
     text: str
@@ -28,6 +30,8 @@ class Sighting:
 
 
 class MessageReader:
+    """Is fed a log block by block, and keeps one sighting for each kind of message."""
+
     def __init__(self) -> None:
         self.sightings: dict[str, Sighting] = {}
         self.first_nan: tuple[int, str] | None = None  # the number and text of a line, whatever it means

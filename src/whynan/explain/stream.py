@@ -51,6 +51,7 @@ def read_blocks(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Iter
 
 
 def _chunks(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+    """The file's bytes, unpacked if they are compressed."""
     start = file.read(8)
     source: Any = io.BufferedReader(_Rejoined(start, file), BLOCK_BYTES)
     module = next((module for magic, module in _COMPRESSED.items() if start.startswith(magic)), None)
@@ -90,6 +91,7 @@ class _Rejoined(io.RawIOBase):
 
 
 def _wide_encoding(start: bytes) -> str | None:
+    """The kind of UTF-16 or UTF-32, by its mark or by where the NUL bytes fall. None for any other."""
     for mark, encoding in _MARKS.items():
         if start.startswith(mark):
             return encoding

@@ -36,6 +36,8 @@ _MAX_WIDTH = 1000
 
 
 class Frame(NamedTuple):
+    """One frame of a traceback, and the row of the text that it stands in."""
+
     row: int
     location: Location
     prefix: str  # what stands before it on its line, such as a timestamp
@@ -46,6 +48,8 @@ class Frame(NamedTuple):
 
 
 class Stack(NamedTuple):
+    """What the traceback of a message tells: the user's innermost line, and the script that was run."""
+
     location: Location | None = None
     program: str | None = None
     raised_at: Location | None = None  # the innermost frame of the error's own traceback

@@ -16,6 +16,8 @@ TF_TENSOR = rb"<tf\.tensor: (?:id=\d+, )?shape=\(\), dtype=\w+, numpy="
 
 
 class Reading(NamedTuple):
+    """One value of a curve, at an offset in its block."""
+
     offset: int
     name: str
     value: float | None  # None: a blank cell or a null, which is how some writers save NaN

@@ -46,6 +46,8 @@ class OddRecords:
 
 @dataclass
 class Dataset:
+    """All the data that the program's batches come from. It can be read once."""
+
     name: str | None
     length: int | None
     chunks: Iterator[tuple[int, Rows]]  # each with its number of records
@@ -55,6 +57,8 @@ class Dataset:
 
 @dataclass
 class Scan:
+    """What going through a dataset showed."""
+
     read: int = 0
     odd_records: dict[tuple[str, Value], OddRecords] = field(default_factory=dict)
     gap: str | None = None  # what was left unread, and why
@@ -189,6 +193,7 @@ class _Usual:
 
 
 def _note(found: Scan, chunk: Rows, usual: dict[Value, _Usual]) -> None:
+    """Add the odd records of one chunk to the scan."""
     for value, rows in chunk.items():
         sizes = _sizes(rows)
         for kind, chosen in _odd_rows(rows, sizes, usual[value].largest).items():

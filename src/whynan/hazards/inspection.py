@@ -50,6 +50,7 @@ class Inspection:
         self._coverage.gaps = list(filter(None, [*self._gaps.values(), self._branches.gap()]))
 
     def _examine(self, trace: Trace, changing: Changing) -> Iterator[Hazard]:
+        """Try the data's odd records and the starting state once, and then the step's risky ops."""
         if not trace.symptoms:
             raise ReplayError("its loss and gradients were not found")
         inputs = inputs_of(trace)
@@ -103,6 +104,7 @@ class Inspection:
     def _prove_records(
         self, search: WitnessSearch, baseline: Baseline, dataset: Dataset, scanned: Scan, names: dict[Value, str]
     ) -> Iterator[Hazard]:
+        """Try each kind of odd record. A non-finite or extreme one that does no harm still gets a note."""
         for odd in scanned.odd_records.values():
             is_alarming = odd.kind in ("non-finite", "extreme")
             if not (is_alarming or search.suspects):

@@ -43,6 +43,8 @@ class SearchTimedOut(Exception):
 
 @dataclass
 class _Result:
+    """What a cheap run of a changed step showed."""
+
     births: list[tuple[Hashable, str, str]]  # the site, name and phase of each op that made a new non-finite value
     fails: bool = False
     broke_off: bool = False  # as when a selection has another size than it had
@@ -143,6 +145,8 @@ class WitnessSearch:
         return result.fails or result.broke_off
 
     def _hazard(self, suspect: RiskyOp, change: Perturbation, amount: float, is_last: bool) -> Hazard | None:
+        """Diagnose the changed step. It is a witness only if the blame falls on the risky op itself."""
+
         def is_at_suspect(diagnosis: Diagnosis) -> bool:
             cause = causes.named(diagnosis.finding.cause)
             if suspect.risk is Risk.MISSING:

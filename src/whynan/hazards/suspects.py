@@ -21,6 +21,8 @@ _HAS_NO_ANSWER_FOR_INFINITY = SOFTMAXES | {"attention", "mul", "sub"}
 
 
 class Risk(Enum):
+    """The way in which an op could fail, which decides what changes are tried."""
+
     EDGE = auto()  # a pole, a singular point or the end of the domain
     OVERFLOW = auto()
     NARROW = auto()  # a square or a product that float16 cannot hold

@@ -31,6 +31,8 @@ _TRAINED = 2.0  # the distance of a state that training aims at: further than an
 
 @dataclass
 class _Layer:
+    """A matrix product, convolution or look-up with its weights. `output` has the bias in it."""
+
     op: Op
     matrix: Value
     bias: Value | None
@@ -80,6 +82,7 @@ class Weights:
         return list(layers.values())[:_MAX_LAYERS], parameters[:_MAX_PARAMETERS]
 
     def _as_layer(self, op: Op) -> _Layer | None:
+        """The layer that this op is, if it has weights. Its bias may be added by the next op."""
         if op.name not in LAYERS and op.name != "index":
             return None
         weights = sorted(filter(None, map(_weight_in, op.operands)), key=lambda weight: len(weight.shape))
@@ -95,6 +98,7 @@ class Weights:
         return _Layer(op, matrix, None, output)
 
     def _grown(self, layer: _Layer) -> Perturbation:
+        """Scale a layer's weights until its output is as large as training can plausibly make it."""
         weights = list(filter(None, (layer.matrix, layer.bias)))
         names = " and ".join(_name(weight, layer.op, weight is layer.bias) for weight in weights)
 

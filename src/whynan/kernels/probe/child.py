@@ -39,6 +39,7 @@ class Overran(Exception):
 
 
 def events(order: Order) -> Iterator[dict[str, Any]]:
+    """Yield a new worker's events. Raises `Died` if it crashes or falls silent, and always ends it."""
     # `-m` would put the working directory first on the path, where a user's random.py or torch.py may be.
     start = "import sys; sys.path[:] = filter(None, sys.path); from whynan.kernels.probe.worker import main; main()"
     with (

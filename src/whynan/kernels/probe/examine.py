@@ -50,6 +50,7 @@ class Examiner:
         return None
 
     def _work_up(self, experiment: Experiment, planted: Planted, loss: LostNan) -> Fault:
+        """Find the sizes at which the kernel loses the value, and write its reproducer."""
         setting = experiment.setting
         ladder = boundary.SPARSE if setting.execution in self.backend.compiling else boundary.DENSE
         axes = {

@@ -19,6 +19,8 @@ class Unsupported(Exception):
 
 
 class Experiment:
+    """A kernel with its operands drawn. Making one runs it once, and raises `Unsupported` if that fails."""
+
     def __init__(self, backend: Backend, kernel: Kernel, setting: Setting, sizes: Mapping[str, int]) -> None:
         self.backend, self.kernel, self.setting, self.sizes = backend, kernel, setting, dict(sizes)
         self.operands = dict(kernel.operands)

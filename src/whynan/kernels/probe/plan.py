@@ -17,6 +17,8 @@ _DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 
 @dataclass
 class Request:
+    """The options of `whynan probe`."""
+
     device: str | None = None
     ops: list[str] = field(default_factory=list)
     full: bool = False
@@ -38,6 +40,7 @@ class NoSuchOp(InputError):
 
 
 def jobs(backend: Backend, request: Request) -> list[Job]:
+    """Every experiment of a sweep, in order. A restarted worker relies on getting the same list."""
     kernels = _select(backend, request)
     planned = []
     for one in _every_round(backend) if request.full else backend.rounds:

@@ -41,6 +41,8 @@ def probe(frameworks: Sequence[str], request: Request, progress: Progress = lamb
 
 
 class _Sweeper:
+    """Probes one framework through its workers, and adds what they find to the results."""
+
     def __init__(self, framework: str, request: Request, results: Results, progress: Progress) -> None:
         self.results, self.progress = results, progress
         self.sweep = Sweep(framework)
@@ -127,6 +129,7 @@ class _Sweeper:
                 sweep.not_reached = event["left"]
 
     def _confirm(self) -> None:
+        """Run each reproducer in a fresh process. Only a fault that shows there too is reported as one."""
         order = dataclasses.replace(self.order, task="confirm", start=0)
         printed: dict[int, float] = {}
         while order.start < len(order.faults):

@@ -34,6 +34,8 @@ _GRACE_S = 5.0  # for a boundary search that is under way when the time is up
 
 @dataclass
 class Order:
+    """What a worker is to do, with all that earlier workers have found."""
+
     framework: str
     request: plan.Request
     deadline: float | None = None  # by `time.time`
