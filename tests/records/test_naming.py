@@ -123,7 +123,7 @@ def test_none_of_the_programs_python_is_called():
         return method
 
     def spied_on(base):
-        names = "__getattribute__ __getitem__ __len__ __iter__ __eq__ __repr__ __str__ __array__".split()
+        names = ["__getattribute__", "__getitem__", "__len__", "__iter__", "__eq__", "__repr__", "__str__", "__array__"]
         methods = {name: spy(name, base) for name in names if hasattr(base, name)}
         return type("Spy", (base,), methods | {"__dict__": property(calls.append), "__hash__": lambda self: 1})
 
