@@ -16,8 +16,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from whynan.model.trace import Value
-from whynan.records import held
+from whynan.records import objects
 from whynan.records.matching import Cut, cut_of, rows_equal_to, same
+from whynan.records.tables import Table, find_tables, numbers
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -66,18 +67,18 @@ class Scan:
 
 def find_dataset(batch: Rows) -> Dataset | None:
     """That of the program's largest data loader, or else the arrays that the batch's rows are found in."""
-    roots = held.variables(held.live_frames())
-    loaders = [(name, one) for name, one in held.reachable(roots) if held.attributes(one).keys() >= _OF_A_LOADER]
+    roots = objects.variables()
+    loaders = [(name, one) for name, one in objects.reachable(roots) if objects.attributes(one).keys() >= _OF_A_LOADER]
     if not loaders:
         return _in_tables(roots, batch)
     path, loader = max(loaders, key=lambda pair: _length(pair[1].dataset) or math.inf)
-    name = held.public_name(path)
+    name = objects.public_name(path)
     loaded = Dataset(name and f"{name}.dataset", _length(loader.dataset), _loaded(loader, batch), loader.drop_last)
     return loaded if name else _in_tables(roots, batch) or loaded  # a library may have made it from arrays
 
 
 def _in_tables(roots: list[tuple[str, Any]], batch: Rows) -> Dataset | None:
-    tables = held.tables(roots, min(map(len, batch.values())) + 1)
+    tables = find_tables(roots, min(map(len, batch.values())) + 1)
     cuts = {value: cut for value, rows in batch.items() if (cut := _source_of(rows, tables))}
     if not cuts:
         return None
@@ -94,7 +95,7 @@ def _length(dataset: object) -> int | None:
     return None
 
 
-def _source_of(rows: Array, tables: list[held.Table]) -> Cut | None:
+def _source_of(rows: Array, tables: list[Table]) -> Cut | None:
     """A table from before the gaps were filled or dropped holds the rows too, so the cleanest is the one."""
     if len(np.unique(rows, axis=0)) < min(len(rows) // 2 + 1, 8):
         return None  # labels and masks are found in any table
@@ -103,7 +104,7 @@ def _source_of(rows: Array, tables: list[held.Table]) -> Cut | None:
     return min(cuts, key=lambda cut: (not np.isfinite(cut.rows.sum(dtype=np.float64)), len(cut.rows)), default=None)
 
 
-def _beside(known: Cut, rows: Array, tables: list[held.Table]) -> Cut | None:
+def _beside(known: Cut, rows: Array, tables: list[Table]) -> Cut | None:
     """The one table that has these rows where `known` has the same samples."""
     if len(rows) != len(known.field):
         return None
@@ -137,7 +138,7 @@ def _arrays_in(item: Any) -> Iterator[Array]:
     if isinstance(item, Mapping | list | tuple):
         for part in item.values() if isinstance(item, Mapping) else item:
             yield from _arrays_in(part)
-    elif (array := held.numbers(item)) is not None:
+    elif (array := numbers(item)) is not None:
         yield array
 
 

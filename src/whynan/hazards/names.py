@@ -9,16 +9,17 @@ import numpy as np
 from whynan.analysis.birth import place
 from whynan.hazards.baseline import Baseline
 from whynan.model.trace import Value
-from whynan.records import held
+from whynan.records import objects
+from whynan.records.tables import numbers
 
 
 def names_of(baseline: Baseline, tables: dict[Value, str]) -> dict[Value, str]:
     """The variable that holds it, or the table that it is cut from, or else its shape and the line that reads it."""
-    variables = [(name, thing) for name, thing in held.variables(held.live_frames()) if not name.startswith("_")]
-    arrays = [(name, thing) for name, thing in variables if held.is_table(thing) and None not in thing.shape]
+    variables = [(name, thing) for name, thing in objects.variables() if not name.startswith("_")]
+    arrays = [(name, thing) for name, thing in variables if objects.is_table(thing) and None not in thing.shape]
     names = {}
     for value, array in baseline.batch.items():
-        alike = ((name, held.numbers(thing)) for name, thing in arrays if math.prod(thing.shape) == array.size)
+        alike = ((name, numbers(thing)) for name, thing in arrays if math.prod(thing.shape) == array.size)
         equal = (name for name, own in alike if own is not None and np.array_equal(own.ravel(), array.ravel(), True))
         name = next(equal, None) or tables.get(value) or (value.source and value.source.name)
         use = next((op for op in baseline.readers.of(value) if op.location), None)

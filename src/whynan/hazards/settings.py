@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from whynan.hazards.ranges import rounded
-from whynan.records import held
+from whynan.records import objects
 
 
 def lost_epsilon(owner: str, epsilon: object, dtypes: Iterable[str]) -> str | None:
@@ -18,8 +18,8 @@ def lost_epsilon(owner: str, epsilon: object, dtypes: Iterable[str]) -> str | No
 
 def of_optimizers(dtypes: set[str]) -> Iterator[str]:
     """`dtypes` are those of the weights."""
-    for _, thing in held.reachable(held.variables(held.live_frames())):
+    for _, thing in objects.reachable(objects.variables()):
         if any(kind.__name__ in ("Optimizer", "BaseOptimizer") for kind in type(thing).__mro__):
-            own = held.attributes(thing)
+            own = objects.attributes(thing)
             epsilons = [own.get("epsilon"), *(group.get("eps") for group in own.get("param_groups", ()))]
             yield from filter(None, (lost_epsilon(type(thing).__name__, epsilon, dtypes) for epsilon in epsilons))
