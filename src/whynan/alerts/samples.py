@@ -1,8 +1,9 @@
-"""Finds the samples that carry a spike, and shows it by running the step without them."""
+"""Finds the samples that carry a spike, and shows it by computing the loss without them."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,15 +27,19 @@ class Carriers:
     largest: float  # the magnitude in them that stands out most
     typical: float  # the same in the batch's middle sample
     is_data: bool  # that was measured in the data, and not in what the model made of it
-    loss_without: float  # with a typical sample in their place
+    loss_without: float | None  # with a typical sample in their place; None if the loss cannot be computed again
 
 
 def find_carriers(trace: Trace, loss: float, usual_loss: float) -> Carriers | None:
-    """None unless a few samples stand out and most of the spike goes away without them."""
+    """None unless a few samples stand out, and most of the spike goes away without them.
+
+    Where the loss comes out of a call that the trace leaves out, it is enough that they stand out in the data.
+    """
     losses, size = [symptom.value for symptom in trace.symptoms if symptom.kind == "loss"], trace.batch_size
     batched = [value for value in ancestors(losses) if value.shape[:1] == (size,) and not _is_state(value)]
-    data = [value for value in batched if _is_cut_from_data(value)]
-    looked_at = {*data, *itertools.islice(batched, _NEAR_THE_LOSS)}
+    data = [value for value in (*batched, *trace.batch) if value.shape[:1] == (size,) and _is_cut_from_data(value)]
+    outputs = [value for value in batched if value.source and value.source.role == "output"]
+    looked_at = {*data, *outputs, *itertools.islice(batched, _NEAR_THE_LOSS)}
     sizes: dict[Value, Array] = {}
 
     def measure(value: Value, tensor: Tensor) -> None:
@@ -48,10 +53,14 @@ def find_carriers(trace: Trace, loss: float, usual_loss: float) -> Carriers | No
         return None
     value = max(odd, key=lambda value: (value in data, sizes[value].max() / (np.median(sizes[value]) or 1.0)))
     samples, middle = _outliers(sizes[value]), int(np.argsort(sizes[value])[size // 2])
-    without = _loss_without(trace, set(data), losses, samples, middle)
-    if not loss - without > _MOST_OF_THE_SPIKE * (loss - usual_loss):
-        return None
-    return Carriers(samples.tolist(), float(sizes[value].max()), float(sizes[value][middle]), value in data, without)
+    carriers = Carriers(samples.tolist(), float(sizes[value].max()), float(sizes[value][middle]), value in data, None)
+    if not batched:
+        return carriers
+    replaced = {*data, *outputs}
+    with_them = _loss_without(trace, replaced, losses, samples[:0], middle)
+    carriers.loss_without = _loss_without(trace, replaced, losses, samples, middle)
+    is_faithful = math.isclose(with_them, loss, rel_tol=0.05)  # the program may have changed a tensor since
+    return carriers if is_faithful and loss - carriers.loss_without > _MOST_OF_THE_SPIKE * (loss - usual_loss) else None
 
 
 def _outliers(sizes: Array) -> Array:
@@ -60,7 +69,7 @@ def _outliers(sizes: Array) -> Array:
 
 def _is_state(value: Value) -> bool:
     behind = ancestors([value], lambda operand: True)
-    return all(other.source.role != "data" for other in behind if other.source)
+    return all(other.source.role not in ("data", "output") for other in behind if other.source)
 
 
 def _is_cut_from_data(value: Value) -> bool:
@@ -69,7 +78,7 @@ def _is_cut_from_data(value: Value) -> bool:
         return value.source.role == "data"
     operands = value.producer.operands if value.producer else []
     sources = (other.source for other in ancestors(operands) if other.source)
-    return all(source.role != "weight" for source in sources) and not any(
+    return all(source.role not in ("weight", "output") for source in sources) and not any(
         operand.shape[:1] == value.shape[:1] and is_float(operand.dtype) for operand in operands
     )
 

@@ -134,6 +134,7 @@ class _Child:
 
     def _on_exit(self) -> None:
         self._finish(getattr(sys, "last_value", None))  # set when the program replaced our excepthook
+        self._watcher.remove()  # a hook or a finalizer that ran while Python shuts down would find its modules empty
 
     def _finish(self, error: BaseException | None) -> None:
         if not self._finished:

@@ -13,7 +13,7 @@ Phase = Literal["input", "forward", "backward", "update"]
 Level = Literal["error", "warning", "note"]
 LEVELS: tuple[Level, ...] = get_args(Level)  # the gravest first
 UNKNOWN = "unknown"  # the cause of a finding whose origin whynan could not tell
-MADE = "the value is made"  # the label of a related line, which fixes look for
+MADE = "the value is made"  # the label of a related line
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Related:
 
     label: str
     location: Location
+    is_origin: bool = False  # the value was seen to be made there
 
 
 @dataclass
@@ -174,6 +175,11 @@ class Finding:
         """Write the title from its two halves, which are kept so that either can be replaced later."""
         self.what, self.outcome = what, outcome
         self.title = f"{what} {outcome}"
+
+    @property
+    def made_at(self) -> Location | None:
+        """The line that was seen to make the value, where that is another than the finding's own."""
+        return next((related.location for related in self.related if related.is_origin), None)
 
     def set_note(self, start: str, rest: str) -> None:
         """Add a note, in place of any earlier one with the same start."""

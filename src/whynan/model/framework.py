@@ -20,7 +20,7 @@ class Framework:
     # What a patch can count on.
     differentiates: bool = True  # otherwise gradients are written by hand, and a trial does not cover them
     repeats_calls: bool = False  # a trial makes the user's own calls again, and the next call takes any dtype
-    recasts_ops: bool = False  # a trial can run recorded ops in float32, or with other named inputs
+    recasts_ops: bool = False  # a trial can run recorded ops with other named inputs
     traces_libraries: bool = False  # a library's function is made of the same ops as the user's code
 
 

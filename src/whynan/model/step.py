@@ -84,6 +84,7 @@ class Step:
     non_finite: Collection[Part] = ("loss",)  # what was seen to be
     state: State = State(WeightState.INTACT)  # noqa: RUF009  (it is frozen)
     started_spoiled: bool = False  # the weights were not finite when the step began
+    is_alone: bool = True  # otherwise other processes make this update too, and cannot be told to drop it
     location: Location | None = None  # where it was seen; by default, where the user's code is now
     stack: Sequence[tuple[CodeType, int]] | None = None  # each frame's code and `f_lasti` then, if it is read late
     stats: StepStats | None = None  # joins the history while the step is diagnosed

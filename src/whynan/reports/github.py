@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from whynan.model.finding import Finding, Hazard, Report
 from whynan.reports.text import printable
 
+_KINDS = {"error": "error", "warning": "warning", "note": "notice"}
+
 
 def workflow_commands(report: Report) -> Iterator[str]:
     """They put each hazard and finding beside its line in a pull request."""
@@ -19,7 +21,7 @@ def workflow_commands(report: Report) -> Iterator[str]:
             properties |= {"line": str(location.line), "endLine": str(location.end_line or location.line)}
         escaped = (_escaped(text).replace(":", "%3A").replace(",", "%2C") for text in properties.values())
         named = ",".join(f"{name}={text}" for name, text in zip(properties, escaped, strict=True))
-        yield f"::error {named}::{'%0A'.join(map(_escaped, _message(item)))}"
+        yield f"::{_KINDS[item.level]} {named}::{'%0A'.join(map(_escaped, _message(item)))}"
 
 
 def _message(item: Finding) -> Iterator[str]:

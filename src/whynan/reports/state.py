@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from whynan import causes
 from whynan.model.state import State, WeightState
 from whynan.model.step import Action
 
@@ -21,9 +22,9 @@ _MENDED = {
 
 def after_action(action: Action, state: State, cause: str, is_dropped: bool) -> str | None:
     """The state that whynan's action left. `is_dropped` says that the program threw the step away by itself."""
-    sound = "have already blown up" if cause == "divergence" else "are intact"  # finite, but far from sound
+    sound = "have already blown up" if causes.named(cause).is_growth else "are intact"  # finite, but far from sound
     words = _main_clause(action, state.weights, is_dropped)
-    if action is Action.STOP and state.weights is WeightState.SPOILED and cause == "bad-weights":
+    if action is Action.STOP and state.weights is WeightState.SPOILED and causes.named(cause).came_with_weights:
         words = "stopped; the weights were not finite before this step, so do not save them"
     if words and state.spoiled:
         words += f", but the value has reached {' and '.join(state.spoiled)}"

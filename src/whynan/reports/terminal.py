@@ -140,6 +140,10 @@ class _Screen:
         yield _text((bar[0].rstrip(), _GUTTER))
 
     def _facts(self) -> Iterator[tuple[str, str]]:
+        yield from self._of_the_origin()
+        yield from self._of_the_run()
+
+    def _of_the_origin(self) -> Iterator[tuple[str, str]]:
         finding = self.finding
         if finding.label and not (finding.location and finding.location.source):
             yield "what", finding.label
@@ -160,13 +164,16 @@ class _Screen:
             yield "" if number else "data", row
         if finding.samples and not finding.records:
             yield "batch", _listing("sample", finding.samples)
+
+    def _of_the_run(self) -> Iterator[tuple[str, str]]:
+        finding = self.finding
         if finding.counters:
             yield "when", describe_counters(finding.counters)
         if finding.changes:
             yield "new", f"as the growth began: {'; '.join(finding.changes)}."
         if finding.received_by:
             yield "ranks", f"{_listing('rank', finding.received_by)} received it"
-        if finding.trend and (finding.trend.onset is not None or finding.cause in ("divergence", "unknown")):
+        if finding.trend and (finding.trend.onset is not None or not finding.is_explained):
             for number, row in enumerate(self._sparklines(finding.trend)):
                 yield "" if number else "trend", row
         for note in finding.notes:

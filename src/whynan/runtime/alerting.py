@@ -132,11 +132,12 @@ def _add_samples(alert: Alert, spike: Spike, build: Callable[[], Trace], provena
             return
     if carriers:
         alert.samples = carriers.samples
-        alert.notes.append(
-            f"{len(carriers.samples)} of the {trace.batch_size} samples carried it: "
-            f"{'the data' if carriers.is_data else 'what the loss is computed from'} reaches {carriers.largest:.3g} "
-            f"there, and {carriers.typical:.3g} in a typical sample. With that one in their place, the loss is "
-            f"{carriers.loss_without:.3g}."
-        )
+        count, without = f"{len(carriers.samples)} of the {trace.batch_size} samples", carriers.loss_without
+        subject = "the data" if carriers.is_data else "what the loss is computed from"
+        size = f"{subject} reaches {carriers.largest:.3g} there, and {carriers.typical:.3g} in a typical sample."
+        if without is None:
+            alert.notes.append(f"{count} stood out: {size}")
+        else:
+            alert.notes.append(f"{count} carried it: {size} With that one in their place, the loss is {without:.3g}.")
     elif spike.kind == "loss-spike":
         alert.notes.append("no few samples were found to carry it.")

@@ -96,6 +96,10 @@ class Diagnoser:
             diagnosis = self.examine(
                 build, step.as_seen(), with_fixes=with_fixes, annotators=[*annotators, *self.annotators]
             )
+            finding = diagnosis.finding
+            if diagnosis.trace and finding.samples and not (finding.is_explained or finding.records):
+                with run.guard("naming the records"):
+                    finding.records = run.provenance.records_in(diagnosis.trace, finding.samples)
             if step.refine:
                 with run.guard("adding detail to a finding"):
                     diagnosis = step.refine(diagnosis)

@@ -29,7 +29,8 @@ class Events:
         self._findings = Findings(run, diagnoser)
         self._passed = PassedSteps(run, diagnoser, self._findings)
         self._overflow: Step | None = None  # the latest step that a loss scaler skipped, until one succeeds
-        self._weights_are_let_go = False  # a non-finite value was allowed to reach them
+        self._inherited: list[object] = []
+        self.has_let_through = False  # a non-finite value was allowed to reach the weights
         self._spoiled_by: Finding | None = None  # its finding, unless it was exempt
 
     def step_done(self, stats: StepStats, *, updates: int | None = None, sampled: bool = False) -> None:
@@ -54,14 +55,20 @@ class Events:
 
         After REPORT, IGNORE or CONTINUE the adapter lets the update go ahead, and counts it as usual.
         """
-        if step.started_spoiled and self._weights_are_let_go:
+        if self._is_exempt(step):
+            return Action.IGNORE
+        if step.started_spoiled and self.has_let_through:
             if self._spoiled_by is None:
                 return Action.IGNORE
             step.finding = self._spoiled_by
         action = self._handle(Event.UPDATE, step)
         if action is Action.IGNORE:
-            self._weights_are_let_go, self._spoiled_by = True, None
+            self.has_let_through, self._spoiled_by = True, None
         return action
+
+    def lets_pass(self, step: Step) -> bool:
+        """Whether `update` would only report this step, so that nothing need be prepared for a stop."""
+        return policy.decide(Event.UPDATE, step, self._run.options, self._tally).action is Action.REPORT
 
     def no_update(self, step: Step) -> Action:
         """The program, its optimizer or its loss scaler has thrown away a training step that was not finite."""
@@ -79,6 +86,10 @@ class Events:
         """A non-finite value was taken out of the framework, or came out of a model, and no update follows from it."""
         return self._handle(Event.READ, step)
 
+    def misuse(self, step: Step) -> Action:
+        """A loss scaler is used in a way that makes the update wrong, though finite. `step.finding` says how."""
+        return self._handle(Event.MISUSE, step)
+
     def death(self, step: Step) -> Action:
         """The program is dying while the value is live. Nothing is raised, as it has an error of its own."""
         return self._handle(Event.DEATH, step)
@@ -93,6 +104,11 @@ class Events:
             overflow.repeats = self._tally.dropped
             self._passed.add(Event.NO_UPDATE, overflow, "note")
         self._passed.complete()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, put the parent's steps aside for good. They hold tensors that it must not free."""
+        self._inherited += [self._passed, self._overflow]
+        self._passed, self._overflow = PassedSteps(self._run, self._diagnoser, self._findings), None
 
     def _is_exempt(self, step: Step) -> bool:
         options = self._run.options
@@ -135,6 +151,7 @@ class Events:
             finding.set_note("the program has thrown away", f"{tally.dropped} steps in a row.")
         elif action is Action.STOP and policy.is_stuck(run.options, tally):
             finding.notes.append(f"{tally.mended + 1} steps in a row failed, so the run was stopped.")
+        self._passed.give_way_to(finding, step)
         action, state = self._recover(step, action, finding)
         finding.weights, finding.state = state.weights, after_action(action, state, finding.cause, is_dropped)
         tally.mended += action in policy.FALLBACKS
@@ -143,7 +160,7 @@ class Events:
             return action
         outcome = cast("Policy", action.value)
         finding = self._findings.add(finding, "warning", outcome)
-        self._weights_are_let_go, self._spoiled_by = action is Action.CONTINUE, finding
+        self.has_let_through, self._spoiled_by = action is Action.CONTINUE, finding
         run.report.actions[outcome] = run.report.actions.get(outcome, 0) + 1
         if finding.count == 1:
             run.flush()
@@ -151,7 +168,6 @@ class Events:
 
     def _end_run(self, action: Action, step: Step, state: State, finding: Finding) -> None:
         run = self._run
-        self._passed.give_way_to(finding, step)
         finding = self._findings.add(finding, "error", "stop")
         if action is Action.STOP:
             finding.exemption = exemptions.advice(finding)

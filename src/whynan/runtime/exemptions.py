@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType
 
-from whynan import source
+from whynan import causes, source
 from whynan.model.finding import Finding, Location
 from whynan.model.options import Options
 
@@ -72,7 +72,7 @@ def advice(finding: Finding) -> str:
     location = finding.location
     if location and location.file.endswith(_CPP):
         return f"put `// whynan: ignore` on line {location.line}"
-    if location is None or finding.cause == "divergence":  # the line where growth overflows changes from run to run
+    if location is None or causes.named(finding.cause).is_growth:  # its line changes from run to run
         return f'use `with whynan.ignore():`, or set `ignore-causes = ["{finding.cause}"]` in [tool.whynan]'
     return f"put `# whynan: ignore` on line {location.line}, or use `with whynan.ignore():`"
 

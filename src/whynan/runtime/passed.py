@@ -67,18 +67,29 @@ class PassedSteps:
         wants_more = not finding.is_explained or self._is_shown_in_full(level)
         finding.provisional = step.passive_trace is not None and wants_more and run.exits
         finding.weights = step.state.weights
-        finding.state = after_passing(made_update=event is Event.UPDATE)
+        if event is not Event.MISUSE and not step.state.holds_the_value:
+            finding.state = after_passing(made_update=event is Event.UPDATE)
+        if step.passive_trace and not finding.is_explained and not run.exits:
+            finding.notes.append(
+                "under `whynan run`, the model is run again once the program has ended, to find the line."
+            )
         return self._findings.add(finding, level, "continue", step.repeats)
 
     def _is_shown_in_full(self, level: Level) -> bool:
         return level != "note" or self._run.options.strict
 
     def give_way_to(self, error: Finding, step: Step) -> None:
-        """Drop the findings that were only the first signs of the error that ends the run."""
+        """Drop the findings that were only the first signs of the failure that whynan is acting on."""
         for place in self._places.values():
             finding = place.finding
             is_recent = place.last_seen >= (step.number or 0) - 1
-            if finding and is_recent and finding.cause in (UNKNOWN, error.cause) and finding.origin != error.origin:
+            if (
+                finding
+                and finding is not error
+                and is_recent
+                and finding.action == "continue"
+                and finding.cause in (UNKNOWN, error.cause)
+            ):
                 self._findings.remove(finding)
                 place.finding = place.waiting = None
 

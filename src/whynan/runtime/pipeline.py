@@ -70,10 +70,12 @@ def examine(
             reason = "there was not enough memory" if isinstance(error, MemoryError) else error
             seen.notes.append(f"the step could not be run again, so whynan cannot name the origin: {reason}")
             diagnosis = Diagnosis(without_replay(seen, history))
+        if diagnosis.born and diagnosis.born.source and diagnosis.born.source.role == "output":
+            seen.samples = diagnosis.finding.samples  # it was born in a call that the trace leaves out
+            diagnosis = Diagnosis(seen, diagnosis.trace)
         for annotate in annotators:
             with guard("adding detail to a finding"):
                 annotate(diagnosis)
         with guard("looking for a fix"):
-            if with_fixes:
-                diagnosis.finding.fixes = remedies.propose(diagnosis)
+            diagnosis.finding.fixes = remedies.propose(diagnosis) if with_fixes else remedies.advise(diagnosis)
     return diagnosis

@@ -25,6 +25,7 @@ class Event(Enum):
     UPDATE = auto()  # it is about to make an update, or has just made one
     NO_UPDATE = auto()  # it threw a training step away
     READ = auto()  # it took the value out of the framework, or computed it as a result
+    MISUSE = auto()  # it made an update that is finite, and that a loss scaler has made wrong
     DEATH = auto()  # it died
 
 
@@ -55,11 +56,13 @@ def decide(event: Event, step: Step, options: Options, tally: Tally) -> Verdict:
         return EXPLAIN
     if event is Event.READ:
         return NOTE
+    if event is Event.MISUSE:
+        return WARNING
     if step.state.holds_the_value:
         return _by_users_policy(options, tally)
     if event is Event.NO_UPDATE:
         return _of_dropped_step(step, options, tally)
-    if set(step.non_finite) == {"loss"} and Action(options.on_nan) not in FALLBACKS:
+    if set(step.non_finite) == {"loss"} and not (step.is_alone and Action(options.on_nan) in FALLBACKS):
         return WARNING
     return _by_users_policy(options, tally)
 

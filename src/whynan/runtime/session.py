@@ -36,6 +36,25 @@ class Session(WatchedRun):
         return Action(self.options.on_nan) in policy.FALLBACKS
 
     @property
+    def may_undo_steps(self) -> bool:
+        """Whether a step may have to be taken back, so that its buffers must be copied first."""
+        return self.mends_steps or self.alerts.drops_spikes or self.saves_on_stop
+
+    @property
+    def may_roll_back(self) -> bool:
+        return self.options.on_nan == "rollback"
+
+    @property
+    def saves_on_stop(self) -> bool:
+        return self.options.save_on_stop is not None
+
+    @property
+    def may_check_late(self) -> bool:
+        """Whether it is enough to hear of a failed step during the next, as long as its update was held back."""
+        stops = self.options.on_nan == "stop" and not self.may_undo_steps
+        return stops and not (self.checker or self.options.max_steps) and self.rank is None
+
+    @property
     def is_exempt(self) -> bool:
         """Whether the user has asked to leave alone the code that is running now."""
         return exemptions.covers_this_call(self.options)

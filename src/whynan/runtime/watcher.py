@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 
 from whynan.model.framework import FRAMEWORKS, Framework
@@ -15,6 +16,15 @@ from whynan.source import ownership
 from whynan.source.stacks import redirect_warnings
 
 active: Watcher | None = None
+
+
+def _after_fork() -> None:
+    if active:
+        active.session.events.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Watcher:

@@ -15,15 +15,10 @@ from torch.compiler import is_dynamo_compiling
 
 from whynan.frameworks.keras import compat, scopes
 from whynan.frameworks.torch import compat as torch_compat
-from whynan.frameworks.torch.detect.checks import LOSS
 from whynan.frameworks.torch.monitor import Monitor
 from whynan.frameworks.torch.record.sites import site_of
-from whynan.frameworks.torch.record.tape import Tape
-from whynan.frameworks.torch.tensors import is_finite
 from whynan.model.framework import KERAS
-from whynan.model.step import Reach
 from whynan.runtime.adapter import Adapter
-from whynan.source import here
 
 
 class _Facade(torch.optim.Optimizer):
@@ -98,11 +93,7 @@ class _Hooks:
             _set_gradients(weights, grads)
             if scopes.scales_loss(optimizer):
                 monitor.losses.backward_was_unscaled = False  # that finding speaks of GradScaler
-                tape, updates = recorder.tape, monitor.session.steps
                 monitor.scaling.step(lambda _, stepper: stepper.step(), _Scaler(optimizer), facade)
-                if monitor.session.steps == updates and not monitor.recovery.dropped_step:
-                    with recorder.working("checking the unscaled loss"):
-                        self._check_loss(tape)
             else:
                 facade.step()
         finally:
@@ -112,13 +103,6 @@ class _Hooks:
             if was_attached and monitor.recorders.active:
                 recorder.attach()
         return None
-
-    def _check_loss(self, tape: Tape) -> None:
-        """The scaler has dropped the update, but Keras goes on to report the loss."""
-        steps = self._monitor.steps
-        if tape.unscaled_loss and not all(is_finite(value) for _, value in tape.losses):
-            failure = steps.failure(tape, marks=tape.loss_marks())
-            self._monitor.session.submit(steps.describe(tape, failure, LOSS, Reach.RESULT, signature=here))
 
     def _facade(self, original: Callable[..., Any], optimizer: Any, given: Any, grads: Any) -> _Facade | None:
         """None for a call that PyTorch's optimizers have no form for."""
@@ -147,7 +131,7 @@ class _Hooks:
         loss, recorder = original(model, *args, **kwargs), self._monitor.recorders.current()
         if kwargs.get("training") is False and not recorder.paused:
             with recorder.working("checking a loss"):
-                self._monitor.evaluation.after_loss(recorder, loss, site_of(sys._getframe()))
+                self._monitor.evaluation.after_loss(recorder.tape, loss, site_of(sys._getframe()))
         return loss
 
     def normalize(self, original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:

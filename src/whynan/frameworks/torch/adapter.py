@@ -18,8 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from whynan.frameworks.torch import compat, compiled
 from whynan.frameworks.torch.module_call import wrap_module_call
 from whynan.frameworks.torch.monitor import Monitor
-from whynan.frameworks.torch.record.lasting import LastingState
 from whynan.frameworks.torch.record.loaders import Loaders
+from whynan.frameworks.torch.record.loads import LastingState
 from whynan.frameworks.torch.record.sites import site_of
 from whynan.frameworks.torch.record.snapshot import parameters_of
 from whynan.model.diagnosis import Diagnosis
@@ -43,6 +43,7 @@ class _TorchAdapter(Adapter):
         self._monitor = current = monitor = Monitor(session)
         self.on_remove(monitor.recorders.stand_down)
         self.on_remove(monitor.updates.late.close)
+        self.on_remove(monitor.model_calls.close)
         self._wrap(torch.nn.Module, "__call__", wrap_module_call)
         self._wrap(torch.nn.Module, "zero_grad", _zero_grad)
         self._wrap(Optimizer, "zero_grad", _zero_grad)
@@ -60,7 +61,7 @@ class _TorchAdapter(Adapter):
         self._loaders = Loaders(self, session)
         session.provenance.loaders.append(self._delivery_of)
         self._lasting = LastingState(self, session, monitor.recorders, monitor.origins)
-        session.annotators.append(self._annotate)
+        session.diagnoser.annotators.append(self._annotate)
         monitor.recorders.current().attach()
 
     def _wrap(self, owner: Any, name: str, make: Callable[[Monitor, Any], Callable[..., Any]]) -> None:
@@ -70,10 +71,13 @@ class _TorchAdapter(Adapter):
         self.patch(owner, name, functools.wraps(original)(wrapper))
 
     def _on_parameter(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
-        if not is_dynamo_compiling() and not self._monitor.session.steps:
-            with self._monitor.recorders.current().working("noting a new parameter"):
-                if not compat.is_transforming():
-                    self._monitor.origins.note_parameter(parameter)
+        monitor = self._monitor
+        if is_dynamo_compiling() or monitor.session.busy:
+            return
+        with monitor.recorders.current().working("noting a new parameter"):
+            monitor.steps.release_models()
+            if not monitor.session.steps and not compat.is_transforming():
+                monitor.origins.note_parameter(parameter)
 
     def _delivery_of(self, fields: Sequence[Any]) -> Delivery | None:
         from whynan.frameworks.torch.replay.deliveries import delivery_of
@@ -142,7 +146,7 @@ def _optimizer_init(monitor: Monitor, original: Callable[..., Any]) -> Callable[
             frame = sys._getframe(1)
             while frame.f_back and frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is self:
                 frame = frame.f_back
-            monitor.updates.created_at[self] = site_of(frame)
+            monitor.checks.created_at[self] = site_of(frame)
 
     return __init__
 
@@ -165,10 +169,11 @@ def _through(method: Callable[..., Any], monitor: Monitor, original: Callable[..
 
 
 def _after_fork() -> None:
-    """A DataLoader worker inherits the mode, and has no steps to check."""
+    """A child inherits the mode. A DataLoader's worker has no steps to check, and any other child may."""
     loader = os.path.join("utils", "data", "dataloader.py")
-    if current and any(frame.f_code.co_filename.endswith(loader) for frame, _ in traceback.walk_stack(None)):
-        current.recorders.stand_down()
+    if current:
+        is_worker = any(frame.f_code.co_filename.endswith(loader) for frame, _ in traceback.walk_stack(None))
+        current.recorders.leave_to_parent(goes_on=not is_worker)
 
 
 if hasattr(os, "register_at_fork"):

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import kinds
-from whynan.frameworks.torch.record.holding import weakly
+from whynan.frameworks.torch.record.borrowing import weakly
 from whynan.frameworks.torch.record.recorders import Recorders
 from whynan.frameworks.torch.replay import flex
 

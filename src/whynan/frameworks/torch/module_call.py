@@ -14,9 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from whynan.frameworks.torch import compat, compiled
 from whynan.frameworks.torch.monitor import Monitor
 from whynan.frameworks.torch.record import kinds
-from whynan.frameworks.torch.record.holding import weakly
+from whynan.frameworks.torch.record.borrowing import weakly
 from whynan.frameworks.torch.record.recorder import Recorder
-from whynan.frameworks.torch.tensors import is_training
 from whynan.source.stacks import REPLACED_FRAMES
 
 _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -58,8 +57,8 @@ def wrap_module_call(monitor: Monitor, original: Callable[..., Any]) -> Callable
                 result = run(*args, **kwargs)
         finally:
             recorder.module = outer
-        if outer is None and not (is_training(self) and torch.is_grad_enabled()):
-            monitor.evaluation.after_model(recorder, self, result)
+        if outer is None:
+            monitor.leave_model(recorder, self, result)
         return result
 
     if compat.is_own_module_call(original):

@@ -22,11 +22,13 @@ _CONTAINERS = (*_SEQUENCES, dict, Mapping)
 _NO_MEMORY = ("allocate memory", "bad_alloc", "out of memory")
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 _WIDE = frozenset({torch.float32, torch.float64, torch.bfloat16})  # their norms seldom overflow
+_FP4 = getattr(torch, "float4_e2m1fn_x2", None)
 _PLAIN, _dtype = frozenset(PLAIN), operator.attrgetter("dtype")
 
 
 def is_float(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    """Whether its dtype can hold a NaN. Packed fp4 cannot, and to cast it on a GPU would end the CUDA context."""
+    return (tensor.is_floating_point() and tensor.dtype is not _FP4) or tensor.is_complex()
 
 
 def is_readable(tensor: object) -> bool:
@@ -128,6 +130,17 @@ def stacked_norms(tensors: Sequence[torch.Tensor], scalars: Sequence[torch.Tenso
     each += [stored_values(scalar).sum().float() for scalar in scalars]
     device = next((norm.device for norm in each if not norm.is_cpu), each[0].device)
     return torch.stack([norm.to(device) for norm in each])
+
+
+def without_overflow(found: torch.Tensor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The result of `stacked_norms`, with a tensor's largest magnitude in place of a norm that has overflowed.
+
+    Each number is then finite exactly when its tensor is, and the host has not had to wait for that.
+    """
+    filled = [values if values.numel() else values.new_zeros(1) for values in map(stored_values, tensors)]
+    largest = torch.stack([norm.to(found) for norm in compat.foreach_norm(filled, math.inf)])
+    own, others = found.split([len(tensors), len(found) - len(tensors)])
+    return torch.cat([torch.where(own.isinf(), largest, own), others])
 
 
 def _exact_norm(tensor: torch.Tensor) -> float:

@@ -33,17 +33,17 @@ class ReachableState:
 
     def __init__(self, roots: Iterable[object], leaves: tuple[type, ...] = (), *, follow_globals: bool = True) -> None:
         self.places: list[Place] = []
-        self.channels: list[tuple[Place, Any]] = []  # files, queues and iterators, each with a place that holds it
+        self.has_channel = False  # a file, a queue or an iterator, through which things pass that cannot be put back
         self.is_complete = True
         self._leaves, self._follow_globals = leaves, follow_globals
         self._seen: dict[int, object] = {}
         self._facts: dict[int, tuple[bool, list[Any]]] = {}
         self._names: set[tuple[int, str]] = set()
-        self._pending: deque[tuple[Any, Place | None]] = deque((root, None) for root in roots)
+        self._pending: deque[Any] = deque(roots)
         while self._pending and len(self._seen) < _MAX_OBJECTS:
-            item, place = self._pending.popleft()
+            item = self._pending.popleft()
             if self._facts_of(type(item))[0]:
-                self._add_channel(item, place)
+                self.has_channel |= item is not sys.stdout and item is not sys.stderr
             elif id(item) not in self._seen:
                 self._seen[id(item)] = item
                 self._visit(item)
@@ -57,21 +57,13 @@ class ReachableState:
             self._facts[id(kind)] = _is_channel(kind), _slots(kind)
         return self._facts[id(kind)]
 
-    def _add_channel(self, item: Any, place: Place | None) -> None:
-        if item is sys.stdout or item is sys.stderr:
-            return
-        if place is None:
-            self.is_complete = False  # there is nowhere to put a stand-in
-        else:
-            self.channels.append((place, item))
-
-    def _follow(self, items: Iterable[Any], place: Place | None = None) -> None:
-        self._pending.extend([(item, place) for item in items if type(item) not in _ATOMS])
+    def _follow(self, items: Iterable[Any]) -> None:
+        self._pending.extend([item for item in items if type(item) not in _ATOMS])
 
     def _add(self, access: Access, holder: Any) -> None:
         self.places.append((access, holder))
         if len(contents := access.read(holder)) <= _MAX_ITEMS:
-            self._follow(contents, (access, holder))
+            self._follow(contents)
 
     def _visit(self, item: Any) -> None:
         kind = type(item)  # `isinstance` would ask a proxy for its `__class__`

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from whynan.frameworks.torch.detect.checks import Checks
-from whynan.frameworks.torch.detect.gate import DROPS_THE_STEP, Gate
+from whynan.frameworks.torch.detect.failed_updates import DROPS_THE_STEP, FailedUpdates
 from whynan.frameworks.torch.record.recorder import Recorder
 from whynan.frameworks.torch.record.snapshot import parameters_of
 from whynan.frameworks.torch.recover.recovery import Recovery
@@ -20,8 +20,8 @@ from whynan.runtime.session import Session
 class BackwardUpdates:
     """A step cannot be run again from inside its backward pass. So updates are held back until that has ended."""
 
-    def __init__(self, session: Session, checks: Checks, gate: Gate, recovery: Recovery) -> None:
-        self._session, self._checks, self._gate, self._recovery = session, checks, gate, recovery
+    def __init__(self, session: Session, checks: Checks, failed: FailedUpdates, recovery: Recovery) -> None:
+        self._session, self._checks, self._failed, self._recovery = session, checks, failed, recovery
         self.weights: list[torch.Tensor] = []
         self._seen: list[torch.Tensor] = []
         self._norms: list[float] = []
@@ -51,9 +51,9 @@ class BackwardUpdates:
         try:
             check = self._checks.check(recorder.tape, self, self.weights, gradients)
             if check.symptoms:
-                dropped = self._gate.before_update(check, None, state, scaled=True) in DROPS_THE_STEP
+                dropped = self._failed.before_update(check, None, state, scaled=True) in DROPS_THE_STEP
             if not dropped and (spoiled := self._checks.finish_update(self, check, None, read_now=False)):
-                self._gate.after_update(check, None, None, written=spoiled)
+                self._failed.after_update(check, None, None, written=spoiled)
             self._recovery.update_made()
         finally:
             recorder.cut(keep=not dropped)

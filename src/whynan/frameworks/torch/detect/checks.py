@@ -12,8 +12,8 @@ import torch
 from torch.optim import Optimizer
 
 from whynan.frameworks.torch.detect.ranks import Ranks
-from whynan.frameworks.torch.record import kinds
 from whynan.frameworks.torch.record.origins import Origins
+from whynan.frameworks.torch.record.sites import Site
 from whynan.frameworks.torch.record.snapshot import parameters_of
 from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.tensors import has_nan, is_finite, is_readable, norms
@@ -23,7 +23,6 @@ from whynan.runtime.session import Session
 LOSS, STATISTIC = "the loss is not finite", "a running statistic is not finite"
 GRADIENT, STATE = "a gradient is not finite", "the optimizer's state is not finite"
 _GRAVEST_FIRST = (LOSS, STATISTIC, GRADIENT, STATE)
-_MAX_OWNERS = 64
 _WEIGHTS_EVERY = 16
 _BOUNDED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)  # modest gradients give them modest updates
 _MODEST = 1e8
@@ -62,13 +61,9 @@ class Check:
     def can_be_skipped_by_scaler(self) -> bool:
         return GRADIENT in self.symptoms and not self.has_reached_state
 
-    @property
-    def backward_site(self) -> Any:
-        return next((call[5] for call in reversed(self.tape.calls) if call[1] & kinds.BACKWARD), None)
-
     def leave_overflow_to_scaler(self) -> None:
         """A scaler with a `scale` of its own is not seen to scale, so the loss on the tape is the scaled one."""
-        if self.tape.unscaled_loss is None:
+        if not self.tape.is_scaled:
             self.symptoms, self.loss = self.symptoms - {LOSS}, None
 
     def as_it_is(self) -> Check:
@@ -98,7 +93,7 @@ class Reading:
         self.tensors, self.scalars = [], []
 
     def split(self, found: list[float]) -> list[list[float]]:
-        """With no tensor to read, one weight was read in its place."""
+        """Split the numbers from the device into their parts. With no tensor to read, one weight was read instead."""
         parts, start = [], 0 if any(self.sizes[:6]) else 1
         for size in self.sizes:
             parts.append(found[start : start + size])
@@ -113,7 +108,7 @@ class Checks:
         self._last_gradient_norm = self._usual_gradient_norm = 0.0
         self._ranks: weakref.WeakKeyDictionary[Any, Ranks | None] = weakref.WeakKeyDictionary()
         self._states: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._optimizers: list[weakref.ref[Optimizer]] = []  # the first that were seen, whether or not they live
+        self.created_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self._was_sound = False
         self.saw_optimizer = False
 
@@ -141,8 +136,6 @@ class Checks:
     ) -> Reading:
         if owner not in self._ranks:
             self._ranks[owner] = Ranks.sharing(weights, tape, self._session)
-            if isinstance(owner, Optimizer) and len(self._optimizers) < _MAX_OWNERS:
-                self._optimizers.append(weakref.ref(owner))
         ranks = self._ranks[owner]
         check = Check(tape, weights, ranks if ranks and ranks.step_together(tape) else None)
         losses = [value for _, value in tape.losses]
@@ -177,7 +170,7 @@ class Checks:
             check.symptoms = frozenset().union(*check.ranks.gather(list(check.symptoms)).values())
         if of_stored and not check.symptoms:
             self._origins.explain_stores(tape, of_stored)
-        if check.symptoms and not of_weights and not (check.only_gradients and tape.unscaled_loss):
+        if check.symptoms and not of_weights and not (check.only_gradients and tape.is_scaled):
             self._weight_norms[owner], check.read_weights = norms(check.weights), True
         self._was_sound = not check.symptoms
         return check
@@ -209,11 +202,10 @@ class Checks:
         entries = ((key, w, tensor) for w in check.weights for key, tensor in _items(owner.state.get(w)))
         return [(key, w, tensor) for key, w, tensor in entries if is_readable(tensor) and tensor.shape == w.shape]
 
-    def saw_other_model(self, tape: Tape) -> bool:
-        """Whether the program has trained weights that have no part in this step, as a sweep has."""
-        used = {id(tensor) for one in (tape.previous, tape) if one for tensor in one.outside_tensors()}
-        optimizers = (reference() for reference in self._optimizers)
-        return any(one is None or used.isdisjoint(map(id, parameters_of(one))) for one in optimizers)
+    def trains_any(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Whether one of them belongs to an optimizer, or has been updated by hand."""
+        owners = {*self.created_at, *self._ranks}
+        return not {id(weight) for owner in owners for weight in _weights_of(owner)}.isdisjoint(map(id, tensors))
 
     def _weights_are_due(self) -> bool:
         """The history needs the weights' norms only now and then, until the gradients begin to grow."""
@@ -247,8 +239,7 @@ class Checks:
     def numbered_weights(self) -> Iterator[tuple[torch.Tensor, str]]:
         """The weights behind `StepStats.layer_norms`, each with a name for when it is in no module."""
         for owner in self._weight_norms:
-            weights = parameters_of(owner) if isinstance(owner, Optimizer) else owner.weights
-            yield from ((weight, f"parameter {position}") for position, weight in enumerate(weights))
+            yield from ((weight, f"parameter {position}") for position, weight in enumerate(_weights_of(owner)))
 
     def finish_update(
         self, owner: Any, check: Check, optimizer: Optimizer | None, read_now: bool
@@ -268,8 +259,12 @@ class Checks:
                 if spoiled := [w for w, old, new in changes if math.isfinite(old) and not math.isfinite(new)]:
                     return spoiled
             self._weight_norms[owner] = after
-        self._session.step_done(stats)
+        self._session.events.step_done(stats)
         return []
+
+
+def _weights_of(owner: Any) -> list[torch.Tensor]:
+    return parameters_of(owner) if isinstance(owner, Optimizer) else owner.weights
 
 
 def _gravest(symptoms: Set[str]) -> str | None:

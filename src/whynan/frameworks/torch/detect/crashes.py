@@ -12,13 +12,11 @@ import torch
 
 from whynan.frameworks.torch.record import kinds
 from whynan.frameworks.torch.record.recorder import Recorder
-from whynan.frameworks.torch.record.sites import locations
-from whynan.frameworks.torch.record.tape import Call, Made, Tape
+from whynan.frameworks.torch.record.tape import Call, Made, Tape, made_in
 from whynan.frameworks.torch.replay.expansion import op_by_op
 from whynan.frameworks.torch.replay.modes import plain_pytorch
 from whynan.frameworks.torch.tensors import is_finite, is_readable, is_trainable, map_nested, tensors_in
 from whynan.ops.vocabulary import names
-from whynan.source.handling import gives_up
 
 _RECENT_CALLS = 24
 _TEST_DEPTH = 6
@@ -34,7 +32,7 @@ def symptoms_behind(recorder: Recorder, error: BaseException) -> dict[str, Any]:
         chain.append(link)
         link = link.__cause__ or link.__context__
     failure = recorder.failure if recorder.failure and recorder.failure[0] in map(id, chain) else None
-    if tape.calls and tape.calls[-1][1] & kinds.WHOLE and (whole := tape.calls[-1][0]).raised in map(id, chain):
+    if tape.calls and tape.calls[-1].kind & kinds.WHOLE and (whole := tape.calls[-1].func).raised in map(id, chain):
         op_by_op(tape)
         failure = whole.failure
     if failure:
@@ -45,17 +43,6 @@ def symptoms_behind(recorder: Recorder, error: BaseException) -> dict[str, Any]:
     else:
         marks = next(filter(None, (_just_tested(tape, link) for link in chain)), [])
     return {"marks": marks} if marks else {}
-
-
-def given_up_on(tape: Tape) -> dict[str, Any]:
-    """The symptom, if the program's last act was to find a non-finite value and leave without an error."""
-    assert tape.last_test is not None
-    count, call, result = tape.last_test
-    test, location = Call(*call), locations(call[5])[0]
-    if len(tape.calls) - count > _RECENT_CALLS or location is None or not gives_up(location):
-        return {}
-    found = not result.all() if kinds.name_of(test.func) == "isfinite" else result.any()
-    return {"marks": [("exception", test.args[0], None)]} if found else {}
 
 
 def _anomaly(tape: Tape, func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -98,30 +85,29 @@ def _identity_like(tensor: torch.Tensor) -> torch.Tensor:
 
 def _just_tested(tape: Tape, error: BaseException) -> list[Any]:
     """What the program read out of PyTorch right before it raised or asserted."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if last is None:
+    if not _is_about_a_number(error):
         return []
-    on_purpose = last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE
-    converted = isinstance(error, ValueError | OverflowError) and "cannot convert float" in str(error)
-    if not (on_purpose or converted or (isinstance(error, SystemExit) and error.code not in (0, None))):
-        return []
-    in_traceback = {id(frame.f_code) for frame in frames}
-    calls = [Call(*call) for call in tape.calls[-_RECENT_CALLS:]]
-    makers = {id(made): call for call in calls for made in _outputs(call)}
+    in_traceback = {id(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__)}
+    calls = tape.calls[-_RECENT_CALLS:]
+    makers = {id(made): call for call in calls for made in made_in(call.outputs)}
     for call in reversed(calls):
-        site: Any = call.site
-        if call.kind & kinds.READS_OUT and call.args and (id(site[0]) in in_traceback or id(site[2]) in in_traceback):
+        if call.kind & kinds.READS_OUT and call.args and not in_traceback.isdisjoint(map(id, call.site[::2])):
             return _tested_values(call.args[0], makers, _TEST_DEPTH, nan_only=False)
         if call.module is not None or call.kind & kinds.BACKWARD:
             break
     return []
 
 
-def _outputs(call: Call) -> list[Any]:
-    return call.outputs if isinstance(call.outputs, list) else [call.outputs]
+def _is_about_a_number(error: BaseException) -> bool:
+    """Whether the program itself raised the error or exited with it, or it comes of making a NaN an integer."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if isinstance(error, SystemExit):
+        return error.code not in (0, None)
+    if isinstance(error, ValueError | OverflowError) and "cannot convert float" in str(error):
+        return True
+    return last is not None and last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE
 
 
 def _tested_values(packed: Any, makers: dict[int, Call], depth: int, nan_only: bool) -> list[Any]:

@@ -50,15 +50,15 @@ class LateChecks:
 
     def can_read_late(self, recorder: Recorder, optimizer: Optimizer, weights: list[torch.Tensor]) -> bool:
         """Only where a bad step changes nothing that lasts but the weights, and where the answer to one is to stop."""
-        session, options, tape = self._session, self._session.options, recorder.tape
+        session, tape = self._session, recorder.tape
         return (
             type(optimizer) in _CAN_SKIP
-            and bool(weights and tensors.is_on_gpu(weights[0]))
+            and bool(weights)
+            and all(map(tensors.is_on_gpu, weights))  # for a weight on the CPU, the flag would be read as it travels
             and all(group.get("fused") for group in optimizer.param_groups)
             and not hasattr(optimizer, "found_inf")
-            and (options.on_nan, options.on_spike) == ("stop", "warn")
-            and not (tape.statistics or recorder.follow or recorder.sample or recorder.is_inside_call)
-            and not (session.checker or options.max_steps or session.rank is not None)
+            and session.may_check_late
+            and not (tape.statistics or recorder.sample or recorder.is_inside_call)
             and self._checks.is_routine(optimizer, weights)
             and threading.get_ident() == self._thread
             and not session.is_exempt
@@ -67,7 +67,8 @@ class LateChecks:
     def begin(self, recorder: Recorder, optimizer: Optimizer, weights: list[torch.Tensor]) -> None:
         reading = self._checks.prepare(copy.copy(recorder.tape), optimizer, weights)
         with torch.no_grad():
-            values = tensors.stacked_norms(reading.tensors or weights[:1], reading.scalars)
+            read = reading.tensors or weights[:1]
+            values = tensors.without_overflow(tensors.stacked_norms(read, reading.scalars), read)
             flag = values[reading.gradients].isfinite().all().logical_not().float()
             transfer = _Transfer(values)
         reading.let_go()  # or the gradients would outlive `zero_grad`
@@ -98,8 +99,9 @@ class LateChecks:
         self.pending = None
         self.update_ended()  # in case the update raised
         tape, later = reading.check.tape, recorder.tape
-        if later.calls is not tape.calls:  # what the program has written since must be taken back too
-            tape.undo, tape.swaps = tape.undo + later.undo, tape.swaps + later.swaps
+        if later.writes is not tape.writes:  # what the program has written since must be taken back too
+            tape.writes.undo += later.writes.undo
+            tape.writes.swaps += later.writes.swaps
         with recorder.working("checking the step"):
             self._conclude(recorder, optimizer, self._checks.complete(reading, transfer.read()))
         later.step = self._session.steps

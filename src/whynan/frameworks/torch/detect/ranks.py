@@ -36,7 +36,7 @@ def own_rank() -> int | None:
 
 
 @dataclass
-class Claim:
+class RankFinding:
     """What one rank knows of a failed step."""
 
     finding: Finding
@@ -73,7 +73,7 @@ class Ranks:
         roots = tape.models() + (tape.previous.models() if tape.previous else [])
         modules, own = [module for root in roots for module in root.modules()], set(map(id, weights))
         wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
-        if not wrappers and any(call[1] & kinds.OPAQUE and not call[1] & kinds.WHOLE for call in tape.calls):
+        if not wrappers and any(call.kind & kinds.OPAQUE and not call.kind & kinds.WHOLE for call in tape.calls):
             wrappers = wrappers_on_the_heap()
         for wrapper in (*wrappers, *fsdp_modules(modules, "FullyShardedDataParallel")):
             if any(id(weight) in own for weight in wrapper.parameters()):
@@ -139,7 +139,7 @@ class Ranks:
         self.lost = True
         self._session.warn(f"a rank stopped answering in step {self._session.steps} ({type(error).__name__})")
 
-    def agree(self, own: Claim) -> tuple[Claim, list[int]]:
+    def agree(self, own: RankFinding) -> tuple[RankFinding, list[int]]:
         """The strongest claim, with the earliest onset of growth, and the ranks that have one as strong."""
         summaries = self.gather([own.strength, own.onset])
         strength = max(strength for strength, _ in summaries.values())
@@ -154,7 +154,7 @@ class Ranks:
             and not any(finding is earlier for earlier in self._session.report.findings)
         ):
             finding.rank, finding.received_by = origins[0], [rank for rank in summaries if rank not in origins]
-        return Claim(finding, strength, onset), origins if strength else []
+        return RankFinding(finding, strength, onset), origins if strength else []
 
     @contextlib.contextmanager
     def whole_weights(self) -> Iterator[bool]:

@@ -1,4 +1,4 @@
-"""Shows each sound step to the spike detector before its update, while it can still be run again or dropped."""
+"""Shows each sound step to the spike detector before its update, while its loss is at hand and it can be dropped."""
 
 from __future__ import annotations
 
@@ -26,10 +26,9 @@ class Spikes:
         stream = token, (tape.batch_size or 0).bit_length()
         spike = session.alerts.spike_in(self._checks.stats(check, optimizer), stream)
         self._earlier[optimizer] = token, before if spike else check.gradient_norms
-        drops = session.options.on_spike == "skip" and self._on_any_rank(check, spike is not None)
+        drops = session.alerts.drops_spikes and self._on_any_rank(check, spike is not None)
         if spike:
-            failure = self._steps.failure(tape, marks=tape.loss_marks())
-            trace = None if check.ranks and check.ranks.is_sharded else lambda: failure().trace()
+            trace = self._steps.record(tape, marks=tape.loss_marks()).passive_trace
             session.alerts.report_spike(spike, trace=trace, gradients=lambda: _named(check, before), skipped=drops)
         return drops
 

@@ -4,38 +4,55 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-import torch
-
+from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.detect.checks import Checks
 from whynan.frameworks.torch.detect.ranks import own_rank
 from whynan.frameworks.torch.record.origins import Origins
-from whynan.frameworks.torch.record.sites import Site
 from whynan.frameworks.torch.record.tape import Tape
-from whynan.frameworks.torch.tensors import is_finite
+from whynan.frameworks.torch.tensors import is_finite, is_readable
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import Finding
-from whynan.model.step import Reach, Step
+from whynan.model.step import Step
 from whynan.model.trace import Trace
 from whynan.runtime.session import Session
 
 if TYPE_CHECKING:
     from whynan.frameworks.torch.replay.failure import Failure
 
-GUESSED = (
+_GUESSED = (
     "a collective inside a custom Function or compiled code came before this op. It was run again as if every rank "
     "held this rank's data, so the numbers may differ from the run's."
 )
+
+
+class Recording:
+    """A tape as it is now, and its symptoms. The means to run it again are only imported and built when asked for."""
+
+    def __init__(self, tape: Tape, origins: Origins, framework: str, symptoms: dict[str, Any]) -> None:
+        self.tape = tape.as_it_is()
+        self._origins, self._framework, self._symptoms = origins, framework, symptoms
+
+    @functools.cached_property
+    def failure(self) -> Failure:
+        from whynan.frameworks.torch.replay.failure import Failure
+
+        return Failure(self.tape, self._origins.recall, framework=self._framework, **self._symptoms)
+
+    def passive_trace(self) -> Trace:
+        from whynan.frameworks.torch.replay.passive import PassiveStep
+
+        return PassiveStep(self.tape, self._origins.recall, self._symptoms.get("marks", []), self._framework).trace()
 
 
 class Steps:
     def __init__(self, session: Session, origins: Origins, checks: Checks) -> None:
         self._session, self._origins, self._checks = session, origins, checks
         self._announced = False
+        self._recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
         self.framework = "torch"  # how advice is spelled
-        self._let_in: tuple[Finding | None, list[weakref.ref[torch.Tensor]]] = None, []
+        self.guessed: set[Hashable] = set()  # the origins that were found behind a collective that had to be guessed
 
     def announce(self) -> None:
         if not self._announced:
@@ -44,46 +61,47 @@ class Steps:
         if self._session.rank is None and self._session.steps < 2:
             self._session.rank = own_rank()
 
-    def failure(self, tape: Tape, **symptoms: Any) -> Callable[[], Failure]:
-        """The tape as it is now, to be run again later if that is wanted."""
-        tape = tape.as_it_is()
+    def record(self, tape: Tape, **symptoms: Any) -> Recording:
+        """The tape with these symptoms, which are the keywords of `Failure`."""
+        recording = Recording(tape, self._origins, self.framework, symptoms)
+        self._recordings.add(recording)
+        return recording
 
-        @functools.cache
-        def build() -> Failure:
-            from whynan.frameworks.torch.replay.failure import Failure
-
-            return Failure(tape, self._origins.recall, framework=self.framework, **symptoms)
-
-        return build
-
-    def describe(self, tape: Tape, failure: Callable[[], Failure], symptom: str, reach: Reach, **facts: Any) -> Step:
+    def describe(self, recording: Recording, symptom: str, **facts: Any) -> Step:
         def trace() -> Trace:
-            names = failure().name_of
-            self._session.history.layers = [names(w) or name for w, name in self._checks.numbered_weights()]
-            return failure().trace()
+            failure = recording.failure
+            self._session.history.layers = [failure.name_of(w) or name for w, name in self._checks.numbered_weights()]
+            return failure.trace()
 
-        facts = {"refine": _note_guesses, "finding": self.earlier_finding()} | facts
-        return Step(framework=self.framework, number=tape.step, symptom=symptom, reach=reach, trace=trace, **facts)
+        facts = {"refine": self._note_guesses, "trace": trace, "passive_trace": recording.passive_trace} | facts
+        return Step(framework=self.framework, number=recording.tape.step, symptom=symptom, **facts)
 
-    def let_in(self, finding: Finding | None, weights: list[torch.Tensor]) -> None:
-        """The update has gone ahead, so for as long as the weights are spoiled each failure is this one again."""
-        self._let_in = finding, list(map(weakref.ref, weights))
+    def mark_reported(self, tape: Tape) -> None:
+        """Give no second finding for this step, nor for what the program later computes from its results."""
+        if not tape.is_reported:
+            tape.is_reported = True
+            tape.at_end.append(functools.partial(self._mark_results, tape))
 
-    def earlier_finding(self) -> Finding | None:
-        finding, references = self._let_in
-        weights = (reference() for reference in references)
-        if finding and all(weight is None or is_finite(weight) for weight in weights):
-            self._let_in = None, []
-        return self._let_in[0]
+    def _mark_results(self, tape: Tape) -> None:
+        with compat.functions_unhooked():
+            for tensor in (made() for made in list(tape.made.values())):
+                if is_readable(tensor) and tape.outside_base(tensor) is None and not is_finite(tensor):
+                    self._origins.note_reported(tensor)
 
+    def release_models(self) -> None:
+        """The program is building another model. The steps that wait for its end must not keep the old one alive."""
+        for recording in list(self._recordings):
+            recording.tape.pinned = []
 
-def by_line(site: Site | None) -> Callable[[], Hashable]:
-    """A signature that costs no replay, for a value that a run may meet in every step."""
-    return lambda: site
+    def release(self, model: int) -> None:
+        """The model with this id has been freed, so let go of its weights."""
+        for recording in list(self._recordings):
+            if model in recording.tape.roots:
+                recording.tape.clear()
 
-
-def _note_guesses(diagnosis: Diagnosis) -> Diagnosis:
-    op = diagnosis.born and diagnosis.born.producer
-    if op and op.attrs.get("guessed"):
-        diagnosis.finding.notes.append(GUESSED)
-    return diagnosis
+    def _note_guesses(self, diagnosis: Diagnosis) -> Diagnosis:
+        op = diagnosis.born and diagnosis.born.producer
+        if op and op.attrs.get("guessed"):
+            diagnosis.finding.notes.append(_GUESSED)
+            self.guessed.add(diagnosis.finding.origin)
+        return diagnosis

@@ -16,28 +16,28 @@ from torch.optim import Optimizer
 
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.detect.backward_updates import BackwardUpdates
-from whynan.frameworks.torch.detect.checks import GRADIENT, STATE, Check, Checks
-from whynan.frameworks.torch.detect.gate import DROPS_THE_STEP, Gate
+from whynan.frameworks.torch.detect.checks import GRADIENT, LOSS, STATE, Check, Checks
+from whynan.frameworks.torch.detect.failed_updates import DROPS_THE_STEP, FailedUpdates
 from whynan.frameworks.torch.detect.late import LateChecks
 from whynan.frameworks.torch.detect.losses import Losses
 from whynan.frameworks.torch.detect.peaks import Peaks
 from whynan.frameworks.torch.detect.spikes import Spikes
 from whynan.frameworks.torch.detect.steps import Steps
-from whynan.frameworks.torch.detect.suspects import Suspects
 from whynan.frameworks.torch.record.recorder import Recorder
 from whynan.frameworks.torch.record.recorders import Recorders
-from whynan.frameworks.torch.record.sites import Site, is_replaying, site_of
-from whynan.frameworks.torch.record.snapshot import Snapshot, parameters_of
+from whynan.frameworks.torch.record.sites import is_replaying, site_of
+from whynan.frameworks.torch.record.snapshot import Snapshot, is_standard, parameters_of
 from whynan.frameworks.torch.record.tape import ReachedUpdate, Tape
 from whynan.frameworks.torch.recover.recovery import Recovery
-from whynan.frameworks.torch.tensors import is_finite
+from whynan.frameworks.torch.tensors import has_nan, is_finite, is_readable, tensors_in
 from whynan.model.state import WeightState
 from whynan.model.step import Action
 from whynan.runtime.session import Session
 from whynan.source import is_user_file
-from whynan.source.handling import is_nan_aware
 
+CAPTURED = "what runs inside a captured CUDA graph is not watched, so a NaN there would be missed"
 _CHEAP_COPY_ELEMENTS = 2**20
+_AFFORDABLE_COPY_ELEMENTS = 2**26  # on the host, in a step that has failed
 
 
 @dataclass
@@ -49,6 +49,7 @@ class _Update:
     before: Snapshot | None = None
     # A failed check that the optimizer may deal with by itself, as a line search does, and the state at that time.
     doubt: tuple[Check, Snapshot] | None = None
+    has_probed: bool = False  # it has called its closure more than once
     depth: int = 0  # an optimizer may call another's step, or its parent class's
 
 
@@ -58,14 +59,12 @@ class Updates:
     recorders: Recorders
     checks: Checks
     steps: Steps
-    gate: Gate
+    failed: FailedUpdates
     recovery: Recovery
     losses: Losses
-    suspects: Suspects
     in_backward: BackwardUpdates
 
     def __post_init__(self) -> None:
-        self.created_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self._copies: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._turns: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._next_turn = itertools.count()
@@ -78,6 +77,8 @@ class Updates:
         if is_dynamo_compiling():
             compat.leave_compiled_graph()  # as the optimizer is about to, so that the hooks then run uncompiled
         if not self.recorders.active or compat.is_transforming():
+            if compat.HAS_CUDA and compat.is_capturing():
+                self.session.warn(CAPTURED)
             return None
         if compat.in_backward():
             self.in_backward.before_step(optimizer)
@@ -119,7 +120,8 @@ class Updates:
         return watched
 
     def _check(self, recorder: Recorder, update: _Update, may_be_late: bool = False) -> None:
-        optimizer, recovery, is_probe = update.optimizer, self.recovery, update.check is not None
+        optimizer, recovery = update.optimizer, self.recovery
+        is_probe = update.has_probed = update.check is not None
         try:
             with recorder.working("checking the step"):
                 weights = parameters_of(optimizer)
@@ -138,14 +140,12 @@ class Updates:
                 if self.under_scaler:
                     check.leave_overflow_to_scaler()
                 if check.symptoms:
-                    self.suspects.forget()
                     recorder.include_running_call()
                     self._hold_back(update, check, is_probe)
                 else:
-                    self.suspects.settle()
                     if self.session.checker:
                         recorder.include_running_call()
-                        self.gate.offer(check)
+                        self.failed.offer(check)
                     if recovery.dropped_step and not check.gradient_norms:
                         update.dropped = True  # another optimizer of the step that was dropped
                         recovery.hold(optimizer)
@@ -166,23 +166,30 @@ class Updates:
         """The device has made the update by now, unless a gradient was not finite."""
         if check.symptoms:
             state = WeightState.SPOILED if STATE in check.symptoms else WeightState.INTACT
-            self.gate.before_update(check, optimizer, state)
+            self.failed.before_update(check, optimizer, state)
         else:
             self._spikes.must_drop(check, optimizer)
         if GRADIENT in check.symptoms:
             return
         if spoiled := self.checks.finish_update(optimizer, check, optimizer, read_now=False):
-            self.gate.after_update(check, optimizer, None, written=spoiled)
+            self.failed.after_update(check, optimizer, None, written=spoiled)
 
     def _hold_back(self, update: _Update, check: Check, is_probe: bool) -> None:
         optimizer = update.optimizer
         if self.under_scaler and check.can_be_skipped_by_scaler:
             update.dropped = True  # a fused optimizer, which skips this update by itself
-        elif (is_probe or _looks_for_nan(type(optimizer))) and not (check.has_reached_state or check.ranks):
+        elif (is_probe or self._may_deal_with(optimizer, check)) and not (check.has_reached_state or check.ranks):
             update.doubt = update.doubt or (check.as_it_is(), Snapshot(optimizer, on_cpu=True))
         else:
             state = self._weight_state(optimizer, check.tape)
-            update.dropped = self.gate.before_update(check, optimizer, state, self.under_scaler) in DROPS_THE_STEP
+            update.dropped = self.failed.before_update(check, optimizer, state, self.under_scaler) in DROPS_THE_STEP
+
+    def _may_deal_with(self, optimizer: Optimizer, check: Check) -> bool:
+        """Whether to let the optimizer try. PyTorch's own pass a NaN on, and another may skip it or clean it."""
+        is_affordable = sum(weight.numel() for weight in check.weights) <= _AFFORDABLE_COPY_ELEMENTS
+        return (
+            GRADIENT in check.symptoms and not is_standard(optimizer) and is_affordable and not self.session.mends_steps
+        )
 
     def _weight_state(self, optimizer: Optimizer, tape: Tape) -> WeightState:
         """Whether another optimizer of the same model has had its turn in this step."""
@@ -211,8 +218,8 @@ class Updates:
         scaler_skipped = self.under_scaler and check is not None and check.can_be_skipped_by_scaler
         try:
             with recorder.working("checking the new weights"):
-                if update.doubt and not all(map(is_finite, update.doubt[0].weights)):
-                    self.resolve_doubt(recorder)
+                if update.doubt:
+                    self._review_doubt(recorder, update, *update.doubt)
                 self.recovery.after_update(optimizer)
                 if self.late.pending:
                     self.late.update_ended()
@@ -222,13 +229,27 @@ class Updates:
         finally:
             self._end(recorder, update, cut=not scaler_skipped)
 
+    def _review_doubt(self, recorder: Recorder, update: _Update, check: Check, before: Snapshot) -> None:
+        """See what the optimizer has made of the value: passed it on, left the step out, or made a finite update."""
+        state = [tensor for tensor in tensors_in(update.optimizer.state) if is_readable(tensor)]
+        if not all(map(is_finite, check.weights)) or any(map(has_nan, state)):
+            self.resolve_doubt(recorder)
+        elif update.has_probed:
+            return  # a line search has backed off
+        elif before.has_same_weights():
+            update.dropped = True
+            self.failed.without_update(check, None)
+        elif LOSS in check.symptoms:
+            check.symptoms = frozenset({LOSS})
+            self.failed.before_update(check, update.optimizer)
+
     def resolve_doubt(self, recorder: Recorder) -> None:
         """The optimizer has not dealt with the value, so go back to where it first came up."""
         update = recorder.step
         if update and update.doubt:
             (check, before), optimizer, after = update.doubt, update.optimizer, Snapshot(update.optimizer, on_cpu=True)
             before.restore()
-            action = self.gate.before_update(check, optimizer, WeightState.RESTORED, scaled=True)
+            action = self.failed.before_update(check, optimizer, WeightState.RESTORED, scaled=True)
             update.check, update.dropped = check, action in DROPS_THE_STEP
             if not update.dropped and action is not Action.STOP:
                 after.restore()
@@ -256,7 +277,7 @@ class Updates:
         recorder.redoing_update = True
         try:
             made = Update(optimizer, site_of(sys._getframe()), before)
-            self.gate.after_update(check, optimizer, before.restore if before else None, written=spoiled, update=made)
+            self.failed.after_update(check, optimizer, before.restore if before else None, written=spoiled, update=made)
         finally:
             recorder.redoing_update = False
 
@@ -277,10 +298,6 @@ def _is_worth_a_copy(optimizer: Optimizer, weights: list[torch.Tensor]) -> bool:
     half = any(weight.dtype == torch.float16 for weight in weights)
     smallest = 2.0**-25 if half else 1e-38
     return any(isinstance(eps := group.get("eps"), int | float) and eps < smallest for group in optimizer.param_groups)
-
-
-def _looks_for_nan(kind: type) -> bool:
-    return any(map(is_nan_aware, getattr(_code_of_step(kind), "co_names", ())))
 
 
 def _code_of_step(kind: Any) -> object:

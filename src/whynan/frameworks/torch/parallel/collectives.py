@@ -29,7 +29,7 @@ _FILL_FIRST_ARGUMENT = names(
 
 def keep_received(tape: Tape, in_module: bool, args: Any, kwargs: Any, site: Site) -> None:
     """The tape's last call was a collective that filled its first argument."""
-    name, kwargs = kinds.name_of(tape.calls[-1][0]), kwargs or {}
+    name, kwargs = tape.calls[-1].name, kwargs or {}
     reduces = name.startswith("all_reduce")
     if name == "gather" or (name == "broadcast" and kwargs.get("src") == dist.get_rank()):
         return
@@ -54,10 +54,9 @@ def _receive(target: torch.Tensor, held: torch.Tensor, sent: Any) -> None:
 
 def gradient_reduction(tape: Tape) -> Call | None:
     """The first `all_reduce` since the last backward pass of something that was made from a `.grad`."""
-    start = tape.last_call_of(kinds.BACKWARD, len(tape.calls))
     from_gradients: set[int] = set()
-    for call in map(Call._make, tape.calls[start:] if start is not None else ()):
-        name = kinds.name_of(call.func)
+    for call in tape.calls_after_backward():
+        name = call.name
         if name == "grad" or not from_gradients.isdisjoint(map(id, made_in(call.args))):
             if call.kind & kinds.COLLECTIVE and name.startswith("all_reduce"):
                 return call

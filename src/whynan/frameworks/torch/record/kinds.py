@@ -28,6 +28,7 @@ FUSED = 1 << 19  # an opaque call that takes another path under any function mod
 WHOLE = 1 << 20  # a model's call, which is recorded op by op only after a trip
 ASSERTS = 1 << 21  # on a GPU, its kernel meets a NaN with an assert that ends the CUDA context
 COMPILED = 1 << 22  # an opaque call of `torch.compile`'s, whose source is what runs again
+PICKS = 1 << 23  # reads or writes only some elements of its first argument, however large that is
 
 _FACTS = (
     "size dim ndim shape dtype device layout numel nelement stride element_size data_ptr storage_offset names "
@@ -43,10 +44,15 @@ _VIEWS = (
     "contiguous real imag view_as_real ravel"
 )
 _FILLS = "copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ constant_ kaiming_uniform_"
+_PICKS = (
+    "__getitem__ __setitem__ index_select gather take take_along_dim embedding index_put_ index_copy_ index_add_ "
+    "index_fill_ index_reduce_ scatter_ scatter_add_ scatter_reduce_ put_ fill_diagonal_"
+)
 _BY_NAME = {
     IGNORED: _FACTS,
     VIEW: _VIEWS,
     OVERWRITES: _FILLS,
+    PICKS: _PICKS,
     BACKWARD: "backward",
     READS_OUT: "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__ is_nonzero equal allclose",
     SHARES_MEMORY: "numpy",

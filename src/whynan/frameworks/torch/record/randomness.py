@@ -10,13 +10,24 @@ import torch
 
 from whynan.frameworks.torch import compat
 
-State = list[tuple[torch.Generator, torch.Tensor]]
+State = list[tuple[Any, torch.Tensor]]  # each generator, and its state
+_HAS_MPS: bool = torch.backends.mps.is_available()
 
 
-def generators(device: torch.device | None = None) -> list[torch.Generator]:
+class _MpsGenerator:
+    """The default generator of Apple's GPU, which PyTorch only offers through functions."""
+
+    device = torch.device("mps")
+    get_state, set_state = staticmethod(torch.mps.get_rng_state), staticmethod(torch.mps.set_rng_state)
+
+
+_ALWAYS = [torch.default_generator, *[_MpsGenerator()] * _HAS_MPS]
+
+
+def generators(device: torch.device | None = None) -> list[Any]:
     """The default generators that are in use: the CPU's, and those of `device` or else of every GPU."""
     if not torch.cuda.is_initialized() or compat.is_capturing() or (device is not None and device.type != "cuda"):
-        return [torch.default_generator]
+        return _ALWAYS
     if device is None:
         return [torch.default_generator, *torch.cuda.default_generators]
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -24,11 +35,12 @@ def generators(device: torch.device | None = None) -> list[torch.Generator]:
 
 
 def save(args: Any, kwargs: dict[str, Any] | None) -> State:
-    """For one op. With no arguments, for code that may draw on any device."""
+    """The state that one op draws from. With no arguments, that of code that may draw on any device."""
     own = kwargs.get("generator") if kwargs else None
-    if own or not compat.HAS_CUDA:
-        generator = own or torch.default_generator
-        return [(generator, generator.get_state())]
+    if not compat.HAS_CUDA:
+        return [(generator, generator.get_state()) for generator in ([own] if own else _ALWAYS)]
+    if own:
+        return [] if compat.is_capturing() else [(own, own.get_state())]  # a capture forbids asking
     on_gpu = args and isinstance(args[0], torch.Tensor) and args[0].is_cuda and not (kwargs and "device" in kwargs)
     return [(g, g.get_state()) for g in generators(args[0].device if on_gpu else None)]
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from whynan import frameworks
@@ -20,7 +21,7 @@ from whynan.frameworks.torch.record import kinds, randomness
 from whynan.frameworks.torch.record.kinds import IGNORED
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.sites import SHARDING, ModuleKey, Site, site_of
-from whynan.frameworks.torch.record.tape import ATOMS, Made, Tape
+from whynan.frameworks.torch.record.tape import ATOMS, Call, Made, Tape
 from whynan.frameworks.torch.tensors import is_out_of_memory, tensors_in
 from whynan.runtime.guard import Guard
 from whynan.runtime.session import Session
@@ -33,6 +34,7 @@ _BEFORE = _WRITING | kinds.RANDOM | kinds.ASSERTS
 _UNUSUAL_RESULT = kinds.VIEW | kinds.ALLOCATES
 _AFTER = kinds.BACKWARD | kinds.READS_OUT | kinds.LOSS | kinds.TESTS | kinds.ENABLES_GRAD | kinds.RECEIVES
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
 _kinds: dict[Any, int] = {}
 
 
@@ -59,9 +61,6 @@ class Recorder(TorchFunctionMode):
         self.tape = Tape(session.steps)
         self.active = True  # until whynan stands down for good
         self.hand_update = False  # the program is writing to its parameters itself
-        # While a non-finite value is being followed, this hears of every call: (recorder, func, kind, args, kwargs,
-        # result).
-        self.follow: Callable[..., None] | None = None
         self.sample: Callable[..., None] | None = None  # hears of each result in a step whose peaks are measured
         self.module: ModuleKey | None = None  # the innermost one that is running
         self.attached = False
@@ -104,9 +103,9 @@ class Recorder(TorchFunctionMode):
         """Start a new tape. The old one is kept for a step, as its results may live on."""
         old = self.tape
         while old.at_end:
-            with self.working("observing a model"):
+            with self.working("ending a step"):
                 old.at_end.pop()()
-        old.previous, old.gradients, old.pinned = None, [], []
+        old.previous, old.gradients, old.pinned, old.results = None, [], [], {}
         self.tape = Tape(self.session.steps, old if keep else None)
         self.failure = None
         self.origins.step_ended()
@@ -131,8 +130,6 @@ class Recorder(TorchFunctionMode):
         else:
             run, kind = func, _kinds.get(func) or _classify(func)
             if kind & IGNORED:
-                if self.follow:
-                    self.follow(self, func, kind, args, kwargs, None)
                 return func(*args, **kwargs) if kwargs else func(*args)
         frame = _getframe(1)
         site = site_of(frame)
@@ -155,8 +152,6 @@ class Recorder(TorchFunctionMode):
             self.failure = None if is_out_of_memory(error) else (id(error), func, args, kwargs)
             raise
         try:
-            if self.follow:
-                self.follow(self, func, kind, args, kwargs, result)
             if self.sample:
                 self.sample(self, kind, result, site)
             if module is None and (fresh or self.in_setup or self.hand_update):
@@ -175,6 +170,8 @@ class Recorder(TorchFunctionMode):
                         packed[position] = reference
                     else:
                         packed[position] = tape.hold(arg)
+                elif type(arg) is Parameter:
+                    tape.hold(arg)
                 elif type(arg) not in ATOMS:
                     packed[position] = tape.keep(arg)
             if kwargs:
@@ -190,9 +187,10 @@ class Recorder(TorchFunctionMode):
                         tape.bases[id(output)] = packed[0]
             autocast = autocast_state() if any_autocast_enabled() else ()
             calls = tape.calls
-            calls.append(
-                (func, kind, packed, packed_kwargs, outputs, site, module, is_grad_enabled(), autocast, random_state)
-            )
+            call = func, kind, packed, packed_kwargs, outputs, site, module, is_grad_enabled(), autocast, random_state
+            calls.append(_new_tuple(Call, call))
+            if random_state is not None and module is None and not self.in_setup:
+                tape.keep_results(result)
             if kind & _AFTER:
                 listener.after_call(self, kind, args, kwargs, result, site)
             if len(calls) >= tape.check_at and tape.is_full():

@@ -11,8 +11,11 @@ from typing import Any
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.recorder import Listener, Recorder
+from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.tensors import has_weights
 from whynan.runtime.session import Session
+
+_inherited: list[Tape] = []
 
 
 class _Deaf:
@@ -62,6 +65,15 @@ class Recorders:
             for tape in () if is_part_of_a_step else tapes:
                 if not any(map(has_weights, tape.models())):
                     tape.clear()
+
+    def leave_to_parent(self, *, goes_on: bool) -> None:
+        """In a forked child, put the parent's tapes aside for good. To free a pinned batch there would abort it."""
+        self.active = self.active and goes_on
+        for recorder in self._all:
+            _inherited.append(recorder.tape)
+            recorder.tape = Tape(recorder.tape.step)
+        if not self.active:
+            self.stand_down()
 
     def stand_down(self) -> None:
         """Stop for good. Another thread's mode cannot be popped from here, so it lets calls through."""

@@ -15,6 +15,11 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def is_standard(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its `step` is one of PyTorch's own, or whynan's stand-in for one of Keras's."""
+    return type(optimizer).step.__module__.startswith(("torch.optim.", "whynan."))
+
+
 class _Copy:
     def __init__(self, tensor: torch.Tensor, on_cpu: bool) -> None:
         self.device = tensor.device
@@ -31,6 +36,9 @@ class Snapshot:
         self._optimizer = optimizer
         self._weights = [(weight, _Copy(weight, on_cpu)) for weight in parameters_of(optimizer)]
         self._state = map_nested(dict(optimizer.state), torch.Tensor, lambda tensor: _Copy(tensor, on_cpu))
+
+    def has_same_weights(self) -> bool:
+        return all(torch.equal(weight.to(saved.contents.device), saved.contents) for weight, saved in self._weights)
 
     def restore(self) -> None:
         for weight, saved in self._weights:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from whynan.frameworks.torch.record.snapshot import BufferSnapshot, Snapshot, parameters_of
+from whynan import causes
+from whynan.frameworks.torch.record.snapshot import BufferSnapshot, Snapshot, is_standard, parameters_of
 from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.recover.schedulers import Schedulers
 from whynan.frameworks.torch.tensors import is_trainable, is_training
@@ -26,7 +27,6 @@ _SNAPSHOT_EVERY_STEPS_ON_RANKS = 100
 _SNAPSHOT_SHARE_OF_TIME = 0.02
 _RATE_FACTOR = 0.1
 _MAX_ROLLBACKS = 8
-_NOT_IN_THE_BATCH = ("divergence", "bad-weights", "uninitialized", "unknown")
 
 
 @dataclass
@@ -39,8 +39,7 @@ class _Checkpoint:
 class Recovery:
     def __init__(self, session: Session) -> None:
         self._session = session
-        options = session.options
-        self._recovers = session.mends_steps or options.on_spike == "skip" or options.save_on_stop is not None
+        self._recovers = session.may_undo_steps
         self._buffers: dict[int, BufferSnapshot] = {}
         self._models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, Schedulers] = weakref.WeakKeyDictionary()
@@ -68,7 +67,7 @@ class Recovery:
             return
         is_new = optimizer not in self._optimizers
         self._schedulers(optimizer).before_update()
-        if self._session.options.on_nan == "rollback":
+        if self._session.may_roll_back:
             self._take_checkpoint(is_new)
         if self._rollbacks and self._scheduled_rates is None:
             # The rate is lowered for the update only, so a scheduler never sees it and cannot undo it.
@@ -98,7 +97,7 @@ class Recovery:
     def hold(self, optimizer: Optimizer) -> None:
         """Make the step that the optimizer is about to take change nothing."""
         # PyTorch's own pass over a parameter with no gradient. Others may take that for zeros, or fail on it.
-        passes_over = type(optimizer).step.__module__.startswith(("torch.optim.", "whynan."))
+        passes_over = is_standard(optimizer)
         if not passes_over:
             groups = [dict(group) for group in optimizer.param_groups]
             self._held = optimizer, Snapshot(optimizer, on_cpu=True), groups
@@ -124,7 +123,7 @@ class Recovery:
         """Returns what was done, or None if this fault cannot be mended so."""
         from whynan.analysis.sanitize import sanitize
 
-        if finding.cause in _NOT_IN_THE_BATCH:
+        if causes.named(finding.cause).spoils_weights or not finding.is_explained:
             return None
         with self._session.guard("sanitizing the step"):
             trace = failure.trace()
@@ -172,7 +171,7 @@ class Recovery:
 
     def roll_back(self, finding: Finding, onset: int | None) -> str | None:
         session = self._session
-        diverged = finding.cause == "divergence" or onset is not None
+        diverged = causes.named(finding.cause).is_growth or onset is not None
         if not diverged or not self._checkpoints or self._rollbacks >= _MAX_ROLLBACKS:
             return None
         onset = onset or 0

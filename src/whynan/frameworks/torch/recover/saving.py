@@ -15,9 +15,7 @@ from whynan.frameworks.torch.record.tape import Tape
 
 def save_state(path: str, tape: Tape, optimizer: Optimizer, others: Iterable[Optimizer]) -> str:
     """Returns how to resume from it."""
-    called = [_unwrapped(model) for one in (tape.previous, tape) if one for model in one.models()]
-    parts = {id(part) for model in called for part in model.modules() if part is not model}
-    models = list({id(model): model for model in called if id(model) not in parts and model.state_dict()}.values())
+    models = _outermost_models(tape)
     owned = {id(weight) for model in models for weight in model.parameters()}
     optimizers = [optimizer, *(other for other in others if other is not optimizer)]
     checkpoint = {
@@ -29,6 +27,13 @@ def save_state(path: str, tape: Tape, optimizer: Optimizer, others: Iterable[Opt
     torch.save(checkpoint, path)
     named = [", ".join(type(item).__name__ for item in items) or "none" for items in (models, optimizers)]
     return f'`torch.load` gives a `state_dict` for each of "models" ({named[0]}) and "optimizers" ({named[1]})'
+
+
+def _outermost_models(tape: Tape) -> list[torch.nn.Module]:
+    """Those that the step called and that have any state, without their wrappers."""
+    called = [_unwrapped(model) for one in (tape.previous, tape) if one for model in one.models()]
+    parts = {id(part) for model in called for part in model.modules() if part is not model}
+    return list({id(model): model for model in called if id(model) not in parts and model.state_dict()}.values())
 
 
 def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:

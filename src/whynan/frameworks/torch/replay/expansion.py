@@ -44,7 +44,7 @@ def expanded(tape: Tape, weights: list[torch.Tensor], wanted: list[Any]) -> Repl
     return replay
 
 
-def op_by_op(tape: Tape) -> list[Any]:
+def op_by_op(tape: Tape) -> list[Call]:
     """The tape's calls, once those that were recorded whole have been expanded."""
     return expanded(tape, [], []).tape.calls
 
@@ -65,7 +65,7 @@ def _expand_calls(replay: Replay) -> None:
         if call.kind & kinds.WHOLE:
             call.func.problem = str(error)
     for tape in replay.tapes:  # what is left could not be expanded, and fails in every replay
-        for position, call in enumerate(map(Call._make, tape.calls)):
+        for position, call in enumerate(tape.calls):
             if call.kind & kinds.WHOLE:
                 call.func.plan.discard()
                 tape.calls[position] = call._replace(kind=kinds.ORDINARY)
@@ -118,7 +118,7 @@ class _Expansion:
         outputs = self._call.outputs
         if len(results) != len(outputs):
             raise ReplayError(_CAME_OUT_OTHERWISE)
-        if not self._is_exact or any(call[1] & kinds.ALLOCATES for call in inner.calls):
+        if not self._is_exact or any(call.kind & kinds.ALLOCATES for call in inner.calls):
             return
         for made, new in zip(outputs, results, strict=True):
             old = made and made()
@@ -136,8 +136,8 @@ class _Expansion:
                 passed_on.append(
                     self._call._replace(func=_same, kind=kinds.VIEW, args=[own], kwargs=None, outputs=made)
                 )
-        calls = [self._adopted(call) for call in (*map(Call._make, inner.calls), *passed_on)]
-        position = next(i for i, call in enumerate(tape.calls) if call[0] is self._whole)
+        calls = [self._adopted(call) for call in (*inner.calls, *passed_on)]
+        position = next(i for i, call in enumerate(tape.calls) if call.func is self._whole)
         tape.calls[position:] = [*calls, *self._with_stray_tensors(tape.calls[position + 1 :], inner)]
         tape.made = tape.made | {key: made for key, made in inner.made.items() if id(made) not in self._renamed}
 
@@ -152,9 +152,9 @@ class _Expansion:
             site = (*outer[:2], *(site[2:] if site[2] else outer[2:]))
         return call._replace(args=args, kwargs=kwargs, outputs=outputs, site=site)
 
-    def _with_stray_tensors(self, later: list[Any], inner: Tape) -> list[Any]:
+    def _with_stray_tensors(self, later: list[Call], inner: Tape) -> list[Call]:
         """A branch that was never observed may have left a tensor where nobody looked. It is known by its values."""
-        made = [each for call in reversed(inner.calls) for each in made_in(call[4])]
+        made = [each for call in reversed(inner.calls) for each in made_in(call.outputs)]
 
         def identify(tensor: torch.Tensor) -> Any:
             if not (is_readable(tensor) and has_storage(tensor) and has_graph(tensor)):
@@ -164,7 +164,8 @@ class _Expansion:
                 self._whole.plan.discard()
             return tensor if twin is None else self._renamed.get(id(twin), twin)
 
-        return [(*call[:2], *map_nested(tuple(call[2:4]), torch.Tensor, identify), *call[4:]) for call in later]
+        arguments = (map_nested((call.args, call.kwargs), torch.Tensor, identify) for call in later)
+        return [call._replace(args=args, kwargs=kwargs) for call, (args, kwargs) in zip(later, arguments, strict=True)]
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:

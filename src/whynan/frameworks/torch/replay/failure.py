@@ -15,7 +15,7 @@ from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import kinds
 from whynan.frameworks.torch.record.sites import ModuleNames, Site, locations
 from whynan.frameworks.torch.record.snapshot import Snapshot
-from whynan.frameworks.torch.record.tape import Call, Tape
+from whynan.frameworks.torch.record.tape import Call, Mark, Tape
 from whynan.frameworks.torch.record.whole.plan import ModelCall
 from whynan.frameworks.torch.replay.expansion import expanded
 from whynan.frameworks.torch.replay.phases import assign_phases
@@ -31,7 +31,8 @@ from whynan.frameworks.torch.tensors import (
     is_trainable,
     tensors_in,
 )
-from whynan.model.trace import ReplayError, Role, Source, SymptomKind
+from whynan.model.trace import ReplayError, Role, Source
+from whynan.runtime.signals import signals_held
 
 Recall = Callable[[torch.Tensor, Source], bool]
 
@@ -54,7 +55,7 @@ class Update:
 class Failure:
     tape: Tape
     recall: Recall  # adds what is known of an outside tensor's past, and says if it was never written
-    marks: list[tuple[SymptomKind, Any, str | None]] = field(default_factory=list)  # packed tensors
+    marks: list[Mark] = field(default_factory=list)  # packed tensors
     weights: list[torch.Tensor] = field(default_factory=list)  # whose gradients are symptoms
     written: list[torch.Tensor] = field(default_factory=list)  # whose new values are symptoms
     update: Update | None = None
@@ -78,7 +79,7 @@ class Failure:
     @functools.cached_property
     def replay(self) -> Replay:
         wanted, sandbox = [packed for _, packed, _ in self.marks] + self.tape.pack(self.written), Sandbox()
-        with self._before_the_update(sandbox, []):
+        with signals_held(), self._before_the_update(sandbox, []):
             try:
                 return expanded(self.tape, self._leaves, wanted)
             finally:
@@ -110,7 +111,7 @@ class Failure:
             replay.tapes[0].step != self.tape.step
         )
         gradients = [weight.grad for weight in self.weights]
-        with self._before_the_update(capture, notes), replay.playing(capture) as player:
+        with signals_held(), self._before_the_update(capture, notes), replay.playing(capture) as player:
 
             def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:
                 capture.context = self._context(position, call)
@@ -124,18 +125,7 @@ class Failure:
                 if (new := weight if self.update else player.result(self.tape.pack(weight))) is not None:
                     capture.mark("weight", new, self.name_of(weight))
                     capture.program.instructions[-1].attrs["written"] = position
-        if player.errors:
-            call, error = player.errors[0]
-            reason = f"{kinds.name_of(call.func) or 'a call'} failed when it was run again: {str(error)[:200]}"
-            if isinstance(call.func, ModelCall):
-                raise ReplayError(call.func.problem)
-            if any(is_out_of_memory(error) for _, error in player.errors):
-                raise ReplayError("there was not enough memory")
-            if not any(instruction.symptom for instruction in capture.program.instructions):
-                raise ReplayError(reason)
-            notes += [f"{reason}. What depends on it was left out."] * bool(call.outputs or call.kind & kinds.BACKWARD)
-        if not any(instruction.symptom for instruction in capture.program.instructions) and self.marks:
-            raise ReplayError("a part of it was not recorded")
+        self._check_errors(capture, player, notes)
         assign_phases(capture.program, capture.outside_model, self.tape.step)
         capture.note_shapes([tensor for _, tensor, _ in self.names.tensors] + self.weights)
         capture.program.prune()
@@ -148,6 +138,23 @@ class Failure:
             trace.known_difference = _COMPILED_DRAWS
         trace.suspect_unwritten_memory()
         return trace
+
+    def _check_errors(self, capture: Capture, player: Player, notes: list[str]) -> None:
+        """Raise if the replay has lost its symptoms, and add a note if it has lost anything else."""
+        has_symptom = any(instruction.symptom for instruction in capture.program.instructions)
+        if player.errors:
+            call, error = player.errors[0]
+            reason = f"{call.name or 'a call'} failed when it was run again: {str(error)[:200]}"
+            if isinstance(call.func, ModelCall):
+                raise ReplayError(call.func.problem)
+            if any(is_out_of_memory(error) for _, error in player.errors):
+                raise ReplayError("there was not enough memory")
+            if not has_symptom:
+                raise ReplayError(reason)
+            if call.outputs or call.kind & kinds.BACKWARD:
+                notes.append(f"{reason}. What depends on it was left out.")
+        if self.marks and not has_symptom:
+            raise ReplayError("a part of it was not recorded")
 
     def _context(self, position: int, call: Call) -> Context:
         earlier = position < self.replay.earlier

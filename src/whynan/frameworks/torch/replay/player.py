@@ -12,7 +12,7 @@ import torch
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.parallel.wrappers import unwrapped
 from whynan.frameworks.torch.record import kinds, randomness
-from whynan.frameworks.torch.record.holding import WeakMethod, WeakModule
+from whynan.frameworks.torch.record.borrowing import WeakMethod, WeakModule
 from whynan.frameworks.torch.record.tape import Call, Made, ReachedUpdate, Tape, made_in
 from whynan.frameworks.torch.replay.modes import plain_pytorch
 from whynan.frameworks.torch.replay.sandbox import Sandbox, WithStandIns
@@ -46,13 +46,13 @@ class Replay:
 
     def __post_init__(self) -> None:
         tape, previous = self.tape, self.tape.previous
-        self.calls = [Call(*call) for call in tape.calls]
+        self.calls = list(tape.calls)
         self.earlier = 0  # how many of the calls are from the previous tape
         self.tapes = [tape]
         if previous is not None and self._needs(previous):
             # One backward pass can serve two optimizers. Otherwise the earlier one is over and done with.
             skipped = kinds.BACKWARD if tape.has_backward() or not previous.backwards else 0
-            earlier = [Call(*call) for call in previous.calls if not call[1] & skipped]
+            earlier = [call for call in previous.calls if not call.kind & skipped]
             self.calls, self.earlier, self.tapes = earlier + self.calls, len(earlier), [previous, tape]
         self.last_opaque = max((i for i, call in enumerate(self.calls) if call.kind & kinds.OPAQUE), default=0)
         self.last_use: dict[int, int] = {}
@@ -110,14 +110,9 @@ class Replay:
                 reached += [call.func, call.args, call.kwargs]
             else:
                 reached += [arg for arg in call.args if callable(arg) and type(arg) is not Made]
-        if not reached:
-            yield
-            return
         # Setting `.data` is no op, so the sandbox does not see it.
-        held = [
-            t for root in roots for t in (*root.parameters(), *root.buffers()) if type(t) in PLAIN and has_storage(t)
-        ]
-        memory = [(tensor, tensor.data) for tensor in held]
+        held = [tensor for root in roots if reached for tensor in (*root.parameters(), *root.buffers())]
+        memory = [(tensor, tensor.data) for tensor in held if type(tensor) in PLAIN and has_storage(tensor)]
         try:
             with python_state.preserved(reached, (torch.Tensor,)):
                 yield
@@ -127,7 +122,7 @@ class Replay:
                     tensor.data = data
 
     def _rewind(self, sandbox: Sandbox) -> None:
-        for target, before in reversed([undo for tape in self.tapes for undo in tape.undo]):
+        for target, before in reversed([undo for tape in self.tapes for undo in tape.writes.undo]):
             sandbox.protect(target)
             if before is not None:
                 _alias(target).copy_(before)
@@ -231,7 +226,7 @@ class Player:
         """The same memory with a gradient of its own, and none of the hooks that would reach other processes."""
         if id(tensor) not in self._stand_ins:
             with compat.dispatch_modes_off():
-                swaps = (old for tape in self._replay.tapes for target, old in tape.swaps if target is tensor)
+                swaps = (old for tape in self._replay.tapes for target, old in tape.writes.swaps if target is tensor)
                 alias = _alias(next(swaps, tensor)).requires_grad_(tensor.requires_grad)
             if tensor.requires_grad and isinstance(tensor, torch.nn.Parameter):
                 for hook in compat.backward_hooks(tensor):

@@ -30,7 +30,7 @@ def _key(tensor: torch.Tensor) -> int:
 
 
 @functools.cache
-def _is_random(op: Any) -> bool:
+def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags or "Generator" in str(compat.schema(op))
 
 
@@ -50,7 +50,11 @@ class Sandbox(compat.TorchDispatchMode):
         self._own: dict[int, object] = {}  # each value keeps its key from being given to another storage
         self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
+    def has_made(self, tensor: torch.Tensor) -> bool:
+        return _key(tensor) in self._own
+
     def protect(self, tensor: torch.Tensor) -> None:
+        """Copy a tensor that is about to be written to, so that `restore` can put it back."""
         key = _key(tensor)
         if key not in self._own and key not in self._saved:
             flat = _flat(tensor)
@@ -130,7 +134,7 @@ class Capture(Sandbox):
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         instruction = self._describe_op(func, args, kwargs)
-        if is_random := _is_random(func):
+        if draws := is_random(func):
             self._save_random_state(instruction, args, kwargs)
         written = list(tensors_in(written_arguments(func, args, kwargs)))
         grown = [tensor for tensor in written if has_storage(tensor) and not tensor.numel()]
@@ -148,7 +152,7 @@ class Capture(Sandbox):
             return result
         instruction.args = map_nested(list(args), torch.Tensor, self._ref)
         instruction.kwargs = kwargs_before or map_nested(kwargs, torch.Tensor, self._ref)
-        if is_random:  # it draws from the default generator instead, which is given the saved state
+        if draws:  # it draws from the default generator instead, which is given the saved state
             instruction.args, instruction.kwargs = map_nested(
                 (instruction.args, instruction.kwargs), torch.Generator, lambda _: None
             )

@@ -41,12 +41,17 @@ class ProgramTrace(Trace):
 
     def run(self, visit: Visitor, *, precise: bool = False) -> None:
         # No tensor here requires a gradient, but the RNN kernels only keep what their backward needs in grad mode.
-        with compat.functions_unhooked(), plain_pytorch(), torch.enable_grad():
+        draws = any(instruction.random_state is not None for instruction in self.program.instructions)
+        with compat.functions_unhooked(), plain_pytorch(draws=draws), torch.enable_grad():
             try:
                 if precise:
                     self._run_precisely(visit)
                 else:
                     self._run_stages(self.lowering.stages, visit, precise)
+            except TypeError as error:
+                if not precise:
+                    raise
+                raise ReplayError(f"this device has no float64: {error}") from None  # as Apple's GPUs have not
             except (RuntimeError, ReplayError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -75,7 +80,7 @@ class ProgramTrace(Trace):
             tensor = torch.tensor(given[ref]) if ref in given else torch.zeros(ref.shape)
             return tensor.to(_wide(ref.dtype))
 
-        with compat.functions_unhooked(), plain_pytorch(), contextlib.suppress(RuntimeError):
+        with compat.functions_unhooked(), plain_pytorch(draws=False), contextlib.suppress(RuntimeError):
             args, kwargs = map_nested((instruction.args, instruction.kwargs), Ref, on_cpu)
             kwargs = map_nested(map_nested(kwargs, torch.dtype, _wide), torch.device, lambda _: torch.device("cpu"))
             return [to_numpy(t) for t in tensors_in(instruction.op(*map_nested(args, torch.dtype, _wide), **kwargs))]

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from whynan.frameworks.torch import compat
-from whynan.frameworks.torch.record.tape import Tape, Undo
+from whynan.frameworks.torch.record.tape import Tape
+from whynan.frameworks.torch.record.writes import Undo
 from whynan.frameworks.torch.tensors import has_storage, is_readable
 
 _COPY_BYTES = 2**16
@@ -56,7 +57,7 @@ class ModelBuffers:
 
     def save_routine(self, tape: Tape) -> None:
         if self._routine:
-            tape.save_together([tensor for table, name in self._routine if (tensor := table.get(name)) is not None])
+            tape.writes.save_ahead([tensor for table, name in self._routine if (tensor := table.get(name)) is not None])
             tape.statistics += [tensor for table, name in self._statistics if (tensor := table.get(name)) is not None]
 
     def record_changes(self, tape: Tape) -> list[tuple[Name, torch.Tensor]]:
@@ -66,7 +67,7 @@ class ModelBuffers:
             if table.get(name) is not tensor:
                 replaced.append(((table, name), tensor))
             if compat.version(tensor) != version:
-                tape.undo.append(Undo(tensor.detach(), copy))
-                tape.can_be_undone &= copy is not None
+                tape.writes.undo.append(Undo(tensor.detach(), copy))
+                tape.writes.can_be_undone &= copy is not None
                 tape.stored += [(tensor, tensor.detach())] * is_readable(tensor)
         return replaced

@@ -12,10 +12,11 @@ import torch
 
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import kinds, randomness
+from whynan.frameworks.torch.record.borrowing import weakly
 from whynan.frameworks.torch.record.recorder import Recorder, autocast_state
 from whynan.frameworks.torch.record.recorders import Recorders
 from whynan.frameworks.torch.record.sites import site_of
-from whynan.frameworks.torch.record.tape import Made, Tape
+from whynan.frameworks.torch.record.tape import Call, Made, Tape
 from whynan.frameworks.torch.record.whole.contents import Contents
 from whynan.frameworks.torch.record.whole.plan import CallPlan, ModelCall
 from whynan.frameworks.torch.record.whole.tiers import Model, Tier
@@ -46,11 +47,20 @@ class ModelCalls:
         return model
 
     def _free(self, forget: Callable[[], Model], _: object) -> None:
-        self._on_freed(forget())
+        """It uses no global, since it may be called when Python has cleared the modules at exit."""
+        if self._models:
+            self._on_freed(forget())
+
+    def close(self) -> None:
+        self._models.clear()
 
     def call(self, recorder: Recorder, module: torch.nn.Module, run: Run, args: Any, kwargs: Any) -> Any:
         model = self.model(module)
-        if not model.has_weights or recorder.follow or recorder.sample or compat.is_transforming():
+        if not model.has_weights or compat.is_transforming():
+            return run(*args, **kwargs)
+        if model.is_offloaded(module):  # its ops would keep each weight that is streamed in
+            return recorder.record_opaque(weakly(module), run, args, kwargs)
+        if recorder.sample:
             return run(*args, **kwargs)
         tier = model.tier(is_training(module))
         tier.calls_left -= 1
@@ -107,7 +117,7 @@ class ModelCalls:
         plan.buffers.save_routine(tape)
         packed = tape.keep(args), tape.keep(kwargs) if kwargs else {}
         context = recorder.module, torch.is_grad_enabled(), autocast_state(), randomness.save((), None)
-        tape.calls.append((call, _KIND, *packed, outputs, site_of(_getframe(3)), *context))
+        tape.calls.append(Call(call, _KIND, *packed, outputs, site_of(_getframe(3)), *context))
         return call, given, outputs
 
 

@@ -13,7 +13,7 @@ import torch
 
 from whynan.frameworks.torch import compat, tensors
 from whynan.frameworks.torch.record import kinds
-from whynan.frameworks.torch.record.tape import Call, Made, Tape, made_in
+from whynan.frameworks.torch.record.tape import Call, Made, Tape, made_in, outside_tensors_of
 from whynan.frameworks.torch.record.whole.buffers import ModelBuffers, held_by
 from whynan.frameworks.torch.record.whole.contents import Contents
 from whynan.frameworks.torch.record.whole.plan import CallPlan
@@ -34,7 +34,7 @@ class Observation:
     def __init__(self, model: torch.nn.Module, tape: Tape, args: Any, kwargs: Any, known: list[Place]) -> None:
         survey = ReachableState([model, args, kwargs, compat.global_forward_hooks()], (torch.Tensor,))
         given = Contents((args, kwargs))
-        is_known = survey.is_complete and given.is_complete and not survey.channels
+        is_known = survey.is_complete and given.is_complete and not survey.has_channel
         self._can_be_undone = is_known and not _is_spread(model) and not _has_company()
         self._is_safe = False  # until the call has ended
         self._model, self._tape = weakref.ref(model), weakref.ref(tape)
@@ -54,29 +54,20 @@ class Observation:
         self._updated: set[int] = set()
 
     def call_ended(self, model: torch.nn.Module, tape: Tape, args: Any, kwargs: Any, result: Any) -> None:
-        calls = [Call(*call) for call in tape.calls[self._start :]]
+        calls = tape.calls[self._start :]
         self._end = len(tape.calls)
         self._note_changes()
         if _global_random_state() != self._random_before:
             self._changing |= {_key(place): place for place in global_generators()}
         contents = Contents((result, args, kwargs), self._changing.values())
         found = {id(tape.pack(tensor)) for tensor in contents.tensors}
-        self._hidden = {id(made) for call in calls for made in made_in(call.outputs)} - found
+        self._hidden = set(map(id, made_in([call.outputs for call in calls]))) - found
         self._updated = set(map(id, tape.statistics[self._statistics :]))
         written = [tape.outside_base(target) for target in _written_by(calls)]
         self._written = {id(tensor) for tensor in written if tensor is not None} | self._updated
-        weights, on_gpu = set(map(id, model.parameters())), any(map(tensors.is_on_gpu, model.parameters()))
-        used = [tensor for call in calls for tensor in tensors_in((call.args, call.kwargs))]
-        given = set(map(id, tensors_in((args, kwargs))))
-        self._is_safe = (
-            self._can_be_undone
-            and tape is self._tape()
-            and contents.is_complete
-            and not any(_is_needed_live(call, on_gpu) for call in calls)
-            and self._written <= tape.routine.keys()
-            and all(id(tensor) in weights or id(tensor) in given for tensor in used if is_trainable(tensor))
-            and not any(_writes_to_a_view_of_outside(tape, call) for call in calls)
-        )
+        is_known = self._can_be_undone and tape is self._tape() and contents.is_complete
+        writes_are_known = self._written <= tape.writes.routine.keys()
+        self._is_safe = is_known and writes_are_known and _is_self_contained(model, tape, calls, (args, kwargs))
 
     def is_on(self, tape: Tape) -> bool:
         return self._tape() is tape
@@ -93,26 +84,44 @@ class Observation:
         if model is None or tape is None or not self._is_safe:
             return None
         self._note_changes()
-        changing = list(self._changing.values())
-        later = [id(made) for call in tape.calls[self._end :] for made in made_in([call[2], call[3]])]
+        later = made_in([[call.args, call.kwargs] for call in tape.calls[self._end :]])
         held = held_by(model)
         routine = [name for name, tensor in held if id(tensor) in self._written]
-        if len(changing) > _MAX_CHANGING or not self._hidden.isdisjoint(later) or len(routine) < len(self._written):
+        if not self._hidden.isdisjoint(map(id, later)) or len(routine) < len(self._written):
             return None
-        if any(id(compat.parameter_table(module)) in self._changing for module in model.modules()):
-            return None  # as under `functional_call`. The checks would look at the wrong weights
-        contents = Contents((), changing)
-        saved = [access.read(holder) for access, holder in contents.places if not access.is_random]
-        if ReachableState(saved, (torch.Tensor,), follow_globals=False).has_reached(model):
-            return None  # the tape would keep the model alive
-        if not contents.is_complete or sum(t.numel() * t.element_size() for t in contents.tensors) > _MAX_HELD_BYTES:
+        if not _can_be_saved(model, self._changing):
             return None
         statistics = [name for name, tensor in held if id(tensor) in self._updated]
         steady = [name for name, t in held if id(t) not in self._written and id(name[0]) not in self._changing]
-        return CallPlan(changing, ModelBuffers(routine, statistics, steady), self._training, discard)
+        buffers = ModelBuffers(routine, statistics, steady)
+        return CallPlan(list(self._changing.values()), buffers, self._training, discard)
 
     def _note_changes(self) -> None:
         self._changing |= {key: place for key, (place, old) in self._steady.items() if fingerprint(place) != old}
+
+
+def _is_self_contained(model: torch.nn.Module, tape: Tape, calls: list[Call], given: Any) -> bool:
+    """Whether the checks need none of these calls, and all that they train is the model's or was passed to it."""
+    on_gpu = any(map(tensors.is_on_gpu, model.parameters()))
+    if any(_is_needed_live(call, on_gpu) or _writes_to_a_view_of_outside(tape, call) for call in calls):
+        return False
+    known = set(map(id, (*model.parameters(), *tensors_in(given))))
+    return all(id(tensor) in known for tensor in outside_tensors_of(calls) if is_trainable(tensor))
+
+
+def _can_be_saved(model: torch.nn.Module, changing: dict[Hashable, Place]) -> bool:
+    """Whether a copy of the state that changes is cheap, and can be put back without harm."""
+    modules = list(model.modules())
+    if len(changing) > _MAX_CHANGING or any(id(compat.parameter_table(module)) in changing for module in modules):
+        return False  # the latter as under `functional_call`. The checks would look at the wrong weights
+    own = {id(table) for module in modules for table in (vars(module), compat.buffer_table(module))}
+    if threading.active_count() > 1 and not own.issuperset(changing):
+        return False  # it may be another thread that changes it
+    contents = Contents((), changing.values())
+    saved = [access.read(holder) for access, holder in contents.places if not access.is_random]
+    if ReachableState(saved, (torch.Tensor,), follow_globals=False).has_reached(model):
+        return False  # the tape would keep the model alive
+    return contents.is_complete and sum(t.numel() * t.element_size() for t in contents.tensors) <= _MAX_HELD_BYTES
 
 
 def _key(place: Place) -> Hashable:

@@ -67,7 +67,13 @@ class Model:
     has_weights: bool
     first_called_at: Site
     calls: int = 0
+    _may_be_offloaded: bool = True
     _tiers: dict[tuple[bool, bool], Tier] = field(default_factory=dict)
+
+    def is_offloaded(self, module: torch.nn.Module) -> bool:
+        """Whether some of its weights are not in memory. A model that once had them all is not asked again."""
+        self._may_be_offloaded = self._may_be_offloaded and any(weight.is_meta for weight in module.parameters())
+        return self._may_be_offloaded
 
     def was_made_for_one_call(self, freed_at: Site) -> bool:
         """As in `nn.Sequential(body, head)(x)`."""

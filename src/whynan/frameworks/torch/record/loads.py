@@ -20,7 +20,7 @@ from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.recorders import Recorders
 from whynan.frameworks.torch.tensors import PLAIN, is_finite, is_readable, tensors_in
-from whynan.model.finding import Finding, Location
+from whynan.model.finding import Location
 from whynan.model.history import Change
 from whynan.runtime.adapter import Adapter
 from whynan.runtime.imports import when_imported
@@ -122,8 +122,9 @@ class LastingState:
         states = [state for state in optimizer.state.values() if isinstance(state, dict)]
         for tensor in filter(_can_be_checked, tensors_in(states)):
             if not is_finite(tensor):
-                self._origins.forget(tensor)
-                self._origins.note_origin(tensor, Finding("bad-weights", "", location=load.location, why=load.origin))
+                from whynan.causes.bad_weights import as_loaded
+
+                self._origins.note_origin(tensor, as_loaded(load.location, load.origin))
         eps = optimizer.param_groups[0].get("eps", 0.0)
         pairs = [(state.get(_FIRST), state.get(_SECOND)) for state in states] if type(eps) is float else []
         if lost := sum(_count_lost(first, second, eps) for first, second in pairs):

@@ -75,11 +75,12 @@ class Borrowed:
     def __init__(self, tensor: torch.Tensor) -> None:
         with torch.inference_mode(tensor.is_inference()):
             self.alias, copied = tensor.detach(), tensor.clone()
-        self.original = weakref.ref(tensor, functools.partial(_let_go, self.alias, copied))
+        self.original = weakref.ref(tensor, functools.partial(_let_go, compat.functions_unhooked, self.alias, copied))
 
 
-def _let_go(alias: torch.Tensor, copied: torch.Tensor, _: object) -> None:
-    with compat.functions_unhooked():
+def _let_go(unhooked: Callable[[], Any], alias: torch.Tensor, copied: torch.Tensor, _: object) -> None:
+    """It is given all that it needs, since it may be called when Python has cleared the modules at exit."""
+    with unhooked():
         alias.data = copied
 
 
@@ -96,6 +97,8 @@ def is_borrowed(item: Any) -> bool:
 
 def weight_of(item: Any) -> int:
     """About how many bytes it costs to keep an argument alive."""
+    if type(item) is torch.nn.Parameter:
+        return item.nbytes if has_storage(item) and not item.is_meta else 0
     if type(item) is torch.Tensor:
         if not has_storage(item):
             return 0

@@ -1,3 +1,0 @@
-"""The old name of `weight_notes`."""
-
-from whynan.frameworks.torch.detect.weight_notes import annotate as annotate
