@@ -81,7 +81,7 @@ class Step:
     # Given where `trace` calls the program's Python or replays a PyTorch model, which a run that goes on forbids.
     # It builds as much of the step as can be had without that.
     passive_trace: Callable[[], Trace] | None = None
-    non_finite: Collection[Part] = ("loss",)  # what was seen to be
+    non_finite: Collection[Part] = frozenset[Part]({"loss"})  # what was seen to be
     state: State = State(WeightState.INTACT)  # noqa: RUF009  (it is frozen)
     started_spoiled: bool = False  # the weights were not finite when the step began
     is_alone: bool = True  # otherwise other processes make this update too, and cannot be told to drop it

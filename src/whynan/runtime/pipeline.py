@@ -43,7 +43,8 @@ def unnoticed() -> Iterator[None]:
     try:
         yield
     finally:
-        for current in (filters, warnings.filters):  # another thread may have taken a copy since
+        lists: list[Any] = [filters, warnings.filters]
+        for current in lists:  # another thread may have taken a copy since
             if entry in current:
                 current.remove(entry)
 
@@ -70,9 +71,6 @@ def examine(
             reason = "there was not enough memory" if isinstance(error, MemoryError) else error
             seen.notes.append(f"the step could not be run again, so whynan cannot name the origin: {reason}")
             diagnosis = Diagnosis(without_replay(seen, history))
-        if diagnosis.born and diagnosis.born.source and diagnosis.born.source.role == "output":
-            seen.samples = diagnosis.finding.samples  # it was born in a call that the trace leaves out
-            diagnosis = Diagnosis(seen, diagnosis.trace)
         for annotate in annotators:
             with guard("adding detail to a finding"):
                 annotate(diagnosis)

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -20,7 +21,7 @@ def signals_held() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    installed = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    installed: dict[int, Any] = {number: signal.getsignal(number) for number in signal.valid_signals()}
     handlers = {n: one for n, one in installed.items() if callable(one) and one is not signal.default_int_handler}
     received: dict[int, None] = {}
     with contextlib.ExitStack() as afterwards:

@@ -46,7 +46,7 @@ class Evaluation:
         """Check the numbers that outlive the batch. A loss may be kept as a tensor, and be read only much later."""
         if tape.is_reported or compat.is_transforming():
             return
-        alive = [
+        alive: list[Any] = [
             (call.outputs(), call.site) for call in tape.calls if call.module is None and type(call.outputs) is Made
         ]
         leftovers = [(tensor, site) for tensor, site in alive if is_readable(tensor) and tensor.numel() == 1]
@@ -72,7 +72,8 @@ class Evaluation:
             with compat.functions_unhooked():
                 outputs = list(itertools.islice(filter(is_readable, tensors_in(result)), _MAX_OUTPUTS))
                 suspects = [t for t, norm in zip(outputs, norms(outputs), strict=True) if not math.isfinite(norm)]
-            if marks := [("output", tape.pack(tensor), None) for tensor in suspects if has_nan(tensor)]:
+            marks: list[Mark] = [("output", tape.pack(tensor), None) for tensor in suspects if has_nan(tensor)]
+            if marks:
                 self.report(tape, marks, "the model's output holds NaN", None)
 
     def after_loss(self, tape: Tape, loss: Any, site: Site) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from whynan.frameworks.torch.probe.catalogue import KERNELS
-from whynan.kernels.backend import DTYPES, UPSTREAM, Backend, Kernel, Round, Script, Setting, processor
+from whynan.kernels.backend import DTYPES, UPSTREAM, Backend, Kernel, KernelCode, Round, Setting, processor
 from whynan.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Probe(Backend):
             return {"GPU": torch.cuda.get_device_name(self.device)}
         return {"CPU": processor(), "CPU kernels": torch.backends.cpu.get_cpu_capability()}
 
-    def program(self, kernel: Kernel, setting: Setting) -> Script:
+    def program(self, kernel: Kernel, setting: Setting) -> KernelCode:
         setup = ["import torch", *(["import torch.nn.functional as F"] if "F." in kernel.call else [])]
         call, names = kernel.call, ", ".join(kernel.operands)
         if setting.execution != "eager":
@@ -56,13 +56,13 @@ class Probe(Backend):
         if kernel.op in _RANDOM:
             body.append("torch.default_generator.manual_seed(0)" if self.device == "cpu" else "torch.manual_seed(0)")
         if setting.direction == "forward":
-            return Script(setup, [*body, f"y = {call}"])
+            return KernelCode(setup, [*body, f"y = {call}"])
         body += [
             f"{UPSTREAM} = torch.tensor({UPSTREAM}, dtype=torch.{setting.dtype}{self._placement})",
             f"inputs = [{', '.join(f'{name}.requires_grad_()' for name in kernel.trained)}]",
             f"grads = torch.autograd.grad({call}, inputs, {UPSTREAM})",
         ]
-        return Script(setup, body)
+        return KernelCode(setup, body)
 
     @property
     def _placement(self) -> str:

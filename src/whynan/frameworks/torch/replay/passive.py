@@ -122,7 +122,7 @@ class PassiveStep:
         if key in self._outputs:
             return Source("output"), False
         weights = (t for t in self.tape.outside.values() if type(t) in PLAIN and t.requires_grad and has_storage(t))
-        source = Source("weight" if key in map(compat.storage_key, weights) else "data")
+        source = Source("weight" if key in set(map(compat.storage_key, weights)) else "data")
         return source, self.recall(tensor, source)
 
     def _mark(self, capture: Capture, results: list[torch.Tensor | None], batch: list[torch.Tensor]) -> int:

@@ -115,9 +115,9 @@ class ModelCalls:
         if plan.buffers.have_changed():
             plan.buffers.catch_up()
         plan.buffers.save_routine(tape)
-        packed = tape.keep(args), tape.keep(kwargs) if kwargs else {}
+        args, kwargs = tape.keep(args), tape.keep(kwargs) if kwargs else {}
         context = recorder.module, torch.is_grad_enabled(), autocast_state(), randomness.save((), None)
-        tape.calls.append(Call(call, _KIND, *packed, outputs, site_of(_getframe(3)), *context))
+        tape.calls.append(Call(call, _KIND, args, kwargs, outputs, site_of(_getframe(3)), *context))
         return call, given, outputs
 
 
