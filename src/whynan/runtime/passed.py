@@ -65,11 +65,11 @@ class PassedSteps:
         if finding is None or exemptions.covers_finding(finding, run.options):
             return None
         wants_more = not finding.is_explained or self._is_shown_in_full(level)
-        finding.provisional = step.passive_trace is not None and wants_more and run.exits
+        finding.provisional = step.passive_trace is not None and wants_more and run.sees_the_end
         finding.weights = step.state.weights
         if event is not Event.MISUSE and not step.state.holds_the_value:
             finding.state = after_passing(made_update=event is Event.UPDATE)
-        if step.passive_trace and not finding.is_explained and not run.exits:
+        if step.passive_trace and not finding.is_explained and not run.sees_the_end:
             finding.notes.append(
                 "under `whynan run`, the model is run again once the program has ended, to find the line."
             )

@@ -33,7 +33,8 @@ class WatchedRun:
     def __init__(self, options: Options, publish: Callable[[Report], None], *, exits: bool) -> None:
         self.options = options
         self.publish = publish
-        self.exits = exits  # it watches a whole process, and stops by ending that rather than with NonFiniteError
+        self.exits = exits  # it stops by ending the process, rather than with NonFiniteError
+        self.sees_the_end = exits  # the program does not go on after it, as it does after a `watch` block
         self.is_ending = False  # the program, or the watched block, is over
         self.report = Report()
         self.history = History()

@@ -19,7 +19,7 @@ from whynan.frameworks.torch import compat, compiled
 from whynan.frameworks.torch.module_call import wrap_module_call
 from whynan.frameworks.torch.monitor import Monitor
 from whynan.frameworks.torch.record.loaders import Loaders
-from whynan.frameworks.torch.record.loads import LastingState
+from whynan.frameworks.torch.record.loads import Loads
 from whynan.frameworks.torch.record.sites import site_of
 from whynan.frameworks.torch.record.snapshot import parameters_of
 from whynan.model.diagnosis import Diagnosis
@@ -60,7 +60,7 @@ class _TorchAdapter(Adapter):
         self.on_remove(register_optimizer_step_post_hook(monitor.updates.after_step).remove)
         self._loaders = Loaders(self, session)
         session.provenance.loaders.append(self._delivery_of)
-        self._lasting = LastingState(self, session, monitor.recorders, monitor.origins)
+        self._loads = Loads(self, session, monitor.recorders, monitor.origins)
         session.diagnoser.annotators.append(self._annotate)
         monitor.recorders.current().attach()
 
@@ -85,9 +85,9 @@ class _TorchAdapter(Adapter):
         return delivery_of(fields, list(self._loaders.recent), self._monitor.session.steps)
 
     def _annotate(self, diagnosis: Diagnosis) -> None:
-        from whynan.frameworks.torch.detect.lasting import annotate
+        from whynan.frameworks.torch.detect.weight_notes import annotate
 
-        annotate(diagnosis, self._lasting, self._monitor.origins)
+        annotate(diagnosis, self._loads, self._monitor.origins)
 
     def finish(self, error: BaseException | None) -> None:
         self._monitor.finish(error)

@@ -273,14 +273,6 @@ def batch_handed_out(iterator: Any) -> int | None:
     return iterator._rcvd_idx - 1 if getattr(iterator, "_in_order", True) else None
 
 
-def fetch(dataset: Any, keys: Any, is_batched: bool, collate: Callable[[Any], Any]) -> Any:
-    return torch.utils.data._utils.fetch._MapDatasetFetcher(dataset, is_batched, collate, False).fetch(keys)
-
-
-def numpy_seed_of_worker(base_seed: int, worker: int) -> Any:
-    return torch.utils.data._utils.worker._generate_state(base_seed, worker)
-
-
 def is_built(module: torch.nn.Module) -> bool:
     """Whether `Module.__init__` has run."""
     return "_modules" in vars(module)

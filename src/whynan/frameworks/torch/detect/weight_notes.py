@@ -10,7 +10,7 @@ import torch
 from whynan import causes
 from whynan.causes.bad_weights import add_lost_moments
 from whynan.frameworks.torch import compat
-from whynan.frameworks.torch.record.lasting import LastingState
+from whynan.frameworks.torch.record.loads import Loads
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.tensors import PLAIN, has_storage, is_finite, is_readable
 from whynan.model.diagnosis import Diagnosis
@@ -22,7 +22,7 @@ _MAX_NAMED = 3
 _MODAL = ("BatchNorm", "InstanceNorm", "Dropout")
 
 
-def annotate(diagnosis: Diagnosis, state: LastingState, origins: Origins) -> None:
+def annotate(diagnosis: Diagnosis, state: Loads, origins: Origins) -> None:
     """Add what is known of the program's weights, and of the lines that loaded or switched them."""
     finding = diagnosis.finding
     cause = causes.named(finding.cause)
@@ -83,13 +83,13 @@ def _weights() -> Iterator[tuple[str, torch.Tensor]]:
                     yield f"{owner}.{key}", tensor
 
 
-def _name_checkpoint(finding: Finding, state: LastingState) -> None:
+def _name_checkpoint(finding: Finding, state: Loads) -> None:
     load = next((load for load in reversed(state.loads) if _same_line(load.location, finding.location)), None)
     if load and load.file:
         finding.why = f"{finding.why} That line loads {load.file}."
 
 
-def _modes_left_on(state: LastingState) -> Iterator[str]:
+def _modes_left_on(state: Loads) -> Iterator[str]:
     """A sentence for each model that is being trained in evaluation mode, where the mode changes what it does."""
     for reference, step, location in state.switches.values():
         module = reference()

@@ -56,7 +56,7 @@ class Switch(NamedTuple):
     location: Location | None
 
 
-class LastingState:
+class Loads:
     def __init__(self, adapter: Adapter, session: Session, recorders: Recorders, origins: Origins) -> None:
         self._session, self._recorders, self._origins = session, recorders, origins
         self._files: deque[tuple[str, weakref.WeakValueDictionary[int, torch.Tensor]]] = deque(maxlen=_MAX_NOTED)

@@ -17,7 +17,7 @@ from whynan.model.loading import Delivery
 from whynan.records import datasets, objects
 from whynan.records.matching import same
 from whynan.records.tables import numbers, shape_of
-from whynan.runtime.python_state import random_state_preserved
+from whynan.runtime.python_state import preserved
 from whynan.source import is_user_file
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class _Delivery(Delivery):
     def fetch(self, sample: int) -> Any:
         if self._is_stream or self.dataset is None:
             return None
-        with randomness.rewound(randomness.save((), None)), random_state_preserved():
+        with randomness.rewound(randomness.save((), None)), preserved([]):
             return self.dataset[self._key(sample)]
 
 

@@ -109,8 +109,9 @@ class PassiveStep:
         return map_nested(packed, Made, lambda made: self._given.get(id(made), made))
 
     def _inputs(self) -> list[Any]:
-        """What the models were given, as the tape refers to it."""
-        calls = list(filter(self._is_in_model, self.tape.calls))
+        """What the models behind the symptoms were given, as the tape refers to it."""
+        behind = (call for _, packed, _ in self.marks for call in reversed(self.tape.calls_behind(packed)))
+        calls = list(filter(self._is_in_model, behind))
         passed_over = {id(made) for call in calls for made in made_in(call.outputs)}
         passed_over.update(id(tensor) for _, tensor, _ in self._names.tensors)
         read = (leaf for call in calls for leaf in leaves([call.args, call.kwargs]))
