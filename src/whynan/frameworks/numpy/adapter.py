@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from whynan import source
 from whynan.frameworks.numpy import compat
+from whynan.frameworks.numpy.detect import printing
 from whynan.model.framework import FRAMEWORKS, NUMPY
 from whynan.runtime.adapter import Adapter
 from whynan.runtime.session import Session
@@ -24,53 +25,74 @@ def install(session: Session) -> Adapter:
 
 
 class _NumpyAdapter(Adapter):
+    """Listens for NumPy's errors and for printed lines. All else is loaded once there is a non-finite value."""
+
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
         self._training: Training | None = None
+        self._has_stepped_aside = False
         self._cleared: set[str] = set()  # files that use no other framework
-        compat.listen(self, self._on_error)
-        frame = source.user_frame()
-        if not self._is_elsewhere(frame):
-            from whynan.frameworks.numpy.detect.training import Training
-
-            self._training = Training(session, self._is_elsewhere)
-            self.on_remove(self._training.remove)
+        self._printing = Adapter()
+        self.on_remove(self._printing.remove)
+        if self._is_ours(source.user_frame()):
+            compat.listen(self, self._on_error)
+            printing.listen(self._printing, self._on_line)
 
     def finish(self, error: BaseException | None) -> None:
-        if self._training:
-            self._training.finish(error)
+        if not self._is_ours(None):
+            return
+        if self._training or _FRAMEWORKS.isdisjoint(sys.modules):
+            self._session.watching(NUMPY.name)
+        if self._training or error:
+            self._started().finish(error)
+
+    def _started(self) -> Training:
+        if self._training is None:
+            from whynan.frameworks.numpy.detect.training import Training
+
+            self._training = Training(self._session)
+            self.on_remove(self._training.feedback.stop)
+        return self._training
+
+    def _is_ours(self, frame: FrameType | None) -> bool:
+        """Whether NumPy does the training. Once another framework does, the adapter steps aside for good.
+
+        The error callback stays in then, as an open `np.errstate` block would bring it back without its disguise.
+        """
+        if not self._has_stepped_aside and self._is_elsewhere(frame):
+            self._has_stepped_aside = True
+            self._printing.remove()
+        return not self._has_stepped_aside
 
     def _is_elsewhere(self, frame: FrameType | None) -> bool:
-        """Whether another framework does the training, going by what is loaded and by the user's file at `frame`."""
-        if any(name != "numpy" for name in self._session.report.watched):
+        """Whether another framework is in use, going by what is loaded and by the modules that `frame` can see."""
+        if any(name != NUMPY.name for name in self._session.report.watched):
             return True
+        if self._session.exits:
+            return any(name in sys.modules for name in _FRAMEWORKS)
         # A `watch` block may sit in a process that loaded a framework for something else, such as a test run.
-        if self._session.exits and any(name in sys.modules for name in _FRAMEWORKS):
-            return True
         if frame is None or frame.f_code.co_filename in self._cleared:
             return False
-        from whynan.frameworks.numpy.record.syntax import parsed
-
-        modules = [thing.__name__ for thing in frame.f_globals.values() if type(thing) is ModuleType]
-        used = parsed(frame.f_code.co_filename).imports | {name.partition(".")[0] for name in modules}
-        if used & (_FRAMEWORKS | _BUILT_ON_THEM):
-            return True
         self._cleared.add(frame.f_code.co_filename)
-        return False
+        modules = (thing.__name__ for thing in list(frame.f_globals.values()) if type(thing) is ModuleType)
+        return any(name.partition(".")[0] in _FRAMEWORKS | _BUILT_ON_THEM for name in modules)
 
-    def _on_error(self, kind: str, ufunc: str, frame: FrameType) -> None:
-        user = None if self._session.busy else _caller(frame)
-        if user is None:
-            return
-        if self._training and self._training.active:
-            self._training.on_error(kind, ufunc, user)
-
-
-def _caller(frame: FrameType | None) -> FrameType | None:
-    """The user's frame that an error is owed to. What a library computes as it is imported is its own affair."""
-    while frame is not None and not source.is_user_file(frame.f_code.co_filename):
-        if frame.f_code.co_name == "<module>":
+    def _user_behind(self, frame: FrameType | None) -> FrameType | None:
+        """The user's frame that an event is owed to. What a library does as it is imported is its own affair."""
+        if self._has_stepped_aside or self._session.busy:
             return None
-        frame = frame.f_back
-    return frame
+        while frame is not None and not source.is_user_file(frame.f_code.co_filename):
+            if frame.f_code.co_name == "<module>":
+                return None
+            frame = frame.f_back
+        return frame if frame and self._is_ours(frame) else None
+
+    def _on_error(self, error: str, ufunc: str, frame: FrameType) -> None:
+        if user := self._user_behind(frame):
+            self._started().on_error(error, ufunc, frame, user)
+
+    def _on_line(self, line: str, frame: FrameType) -> None:
+        user = self._user_behind(frame)
+        if user and (self._training or printing.NON_FINITE.search(line)):
+            self._started().on_line(line, user)

@@ -32,7 +32,12 @@ _IS_NUMPY_1 = np.__version__.startswith("1.")
 config: Any = importlib.import_module("numpy.core._ufunc_config" if _IS_NUMPY_1 else "numpy._core._ufunc_config")
 if not _IS_NUMPY_1:
     _current, _make, _read = config._extobj_contextvar, config._make_extobj, config._get_extobj_dict
-    _IGNORE = _make(all="ignore", call=None)
+
+
+def parse_error(message: str) -> tuple[str, str] | None:
+    """The setting and the ufunc that a message of NumPy's names, as in "overflow encountered in exp"."""
+    error, _, ufunc = message.partition(" encountered in ")
+    return (_SETTINGS[error], ufunc) if error in _SETTINGS else None
 
 
 class _Relay:
@@ -44,8 +49,7 @@ class _Relay:
 
     def write(self, entry: str) -> None:
         message = entry[len("Warning: ") : -1]
-        error, _, ufunc = message.partition(" encountered in ")
-        kind = _SETTINGS[error]
+        kind, ufunc = parse_error(message)  # type: ignore[misc]
         self._listener(kind, ufunc, sys._getframe(1))
         if self.settings[kind] == "warn":
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -156,15 +160,8 @@ def silence() -> Iterator[None]:
     entry = ("ignore", _ThisThread(), Warning, None, 0)
     filters.insert(0, entry)
     try:
-        if _IS_NUMPY_1:
-            with np.errstate(all="ignore"):
-                yield
-        else:
-            token = _current.set(_IGNORE)
-            try:
-                yield
-            finally:
-                _current.reset(token)
+        with np.errstate(all="ignore"):
+            yield
     finally:
         if entry in filters:
             filters.remove(entry)

@@ -1,193 +1,181 @@
-"""Watch a program in which NumPy itself is the framework."""
+"""Watch a program in which NumPy itself is the framework, and report what is seen to the core.
+
+| what is seen | the event |
+| --- | --- |
+| a NaN keeps coming back to the op that made it | `update` |
+| the program dies on a statement that reads a non-finite value | `death` |
+| the last thing that a `print` printed is not finite | `value_read`, once the program has ended |
+"""
 
 from __future__ import annotations
 
 import ast
+import dis
 import os
-import sys
-import traceback
+import re
 from collections import Counter
-from collections.abc import Callable, Hashable
-from types import FrameType
+from collections.abc import Hashable
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from whynan import source
 from whynan.frameworks.numpy import compat
-from whynan.frameworks.numpy.detect.reporting import Reporter
-from whynan.frameworks.numpy.detect.symptoms import Symptoms, is_about_numbers
-from whynan.frameworks.numpy.record import output, syntax
-from whynan.frameworks.numpy.record.follow import Follower, is_followed
-from whynan.frameworks.numpy.record.graph import AstSite, Node, Opaque
-from whynan.frameworks.numpy.record.live_values import LiveValues
-from whynan.frameworks.numpy.record.statement import RunningStatement
-from whynan.frameworks.numpy.record.steps import StepCounter
-from whynan.frameworks.numpy.record.syntax import Statement
-from whynan.frameworks.numpy.record.weights import WeightTracker
-from whynan.frameworks.numpy.replay.trace import BadValue
+from whynan.frameworks.numpy.detect.feedback import Feedback
+from whynan.frameworks.numpy.detect.printing import NON_FINITE, non_finite_numbers
+from whynan.frameworks.numpy.record import births, calls
+from whynan.frameworks.numpy.record.births import Birth, Place, Sighting
+from whynan.frameworks.numpy.record.reading import MAX_ELEMENTS, Graph, Reader
 from whynan.model.framework import NUMPY
-from whynan.model.step import Reach
-from whynan.runtime.adapter import Adapter
+from whynan.model.state import WeightState
+from whynan.model.step import Action
 from whynan.runtime.session import Session
 
-_AFTER_A_BIRTH = 200  # statements to follow; a quarter of that when the same place repeats itself
-_PATIENCE = 12_000  # further statements in the whole run, while a NaN is about that nothing has checked for
-_EXTENSION = 25
-_BORN_NAN_COST = 15  # a NaN from arithmetic does its harm soon, but a gap in the data may wait for its batch
+if TYPE_CHECKING:
+    from whynan.frameworks.numpy.replay.origins import Origin
+
+_MAX_BIRTHS = 256
+_ROOM = 2**23  # elements, for the operands of all births together
+_MAX_RESULTS = 3
+_NUMERICAL_ERRORS = (ArithmeticError, RuntimeWarning, np.linalg.LinAlgError)
+_ABOUT_NUMBERS = re.compile(r"(?<![a-z])(nans?|infs?|infinity|finite)(?![a-z])", re.IGNORECASE)
 
 
-class Training(Adapter):
-    """`is_elsewhere` tells, from a frame of the user's, that another framework does the training after all."""
-
-    def __init__(self, session: Session, is_elsewhere: Callable[[FrameType | None], bool]) -> None:
-        super().__init__()
+class Training:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._is_elsewhere = is_elsewhere
         self._process = os.getpid()
-        self._live = LiveValues()
-        steps, self._weights = StepCounter(self._live), WeightTracker(session)
-        self._reporter = Reporter(session, self._live, steps, self._weights)
-        self._symptoms = Symptoms()
-        self._follower = Follower(session, self._live, steps, self)
         self._counts: Counter[Hashable] = Counter()
-        self._shown: dict[Hashable, tuple[Statement | None, list[Node]]] = {}
-        self._patience = _PATIENCE
-        self._computes = self.trains = self._announced = False
-        self.active = True
-        self.on_remove(self._follower.stop)
-        syntax.parsed.cache_clear()  # a file may have been edited and loaded again since the last `watch`
-        output.listen(self, self._on_output)
-        self._follower.start(sys._getframe(1))
+        self._births: dict[Hashable, Birth] = {}  # the first at each place that outlived its statement
+        self._room = _ROOM
+        self._explained: dict[Hashable, tuple[Hashable, Origin | None]] = {}  # by the place that prints
+        self._results: dict[Hashable, Origin] = {}  # of the places whose latest line was not finite, oldest first
+        self._is_spoiled = False  # that has been reported, and from here on everything is NaN
+        self.feedback = Feedback(session, self._on_feedback)
 
-    def remove(self) -> None:
-        self.active = False
-        super().remove()
+    def on_error(self, error: str, ufunc: str, frame: FrameType, user: FrameType) -> None:
+        """NumPy has just made a NaN or an infinity in `frame`, which is `user` or a library's that it has called."""
+        place = error, ufunc, *_place(user)
+        if self._is_due(place) and not self._is_spoiled:
+            with self._session.guard("reading the operands of a NumPy error"), compat.silence():
+                is_mean = frame.f_code.co_name == "_mean" and error == "invalid" and "divide" in ufunc
+                stack = births.user_stack(user)
+                birth = self._births.get(place) or self._record(place, error, "mean" if is_mean else ufunc, stack)
+                if birth and birth.is_nan and not birth.is_exempt:
+                    self.feedback.wait_for(birth, stack)
 
-    def on_error(self, kind: str, ufunc: str, frame: FrameType) -> None:
-        """NumPy has just made a NaN or an infinity, for the user's `frame`."""
-        if not self._follower.in_its_thread:
+    def on_line(self, line: str, user: FrameType) -> None:
+        """The program has printed a line."""
+        place, numbers = _place(user), non_finite_numbers(line)
+        self._results.pop(place, None)
+        if not numbers or self._is_spoiled:
             return
-        self._follower.note_birth(ufunc)
-        count = self._count((kind, id(frame.f_code), frame.f_lasti, frame.f_back and frame.f_back.f_lasti))
-        if count and self._is_ours(frame):
-            self._computes = True
-            self._join(frame, _AFTER_A_BIRTH if count == 1 else _AFTER_A_BIRTH // 4, ufunc)
-            self._follower.leave()
-
-    def stored(self, followed: RunningStatement, name: str, node: Node) -> None:
-        self._weights.note(followed, name, node)
-        self._reporter.stored(node)
-        self._symptoms.stored(followed.statement, name, node, followed.context.step)
-        self._computes |= node.op is not None
-        self.trains |= node.is_weight
-
-    def extension(self) -> int:
-        unchecked = [root for node in self._live.suspects if node.nans for root in node.roots]
-        if not unchecked or self._patience <= 0:
-            return 0
-        self._patience -= _EXTENSION * (1 if any(root.op is None for root in unchecked) else _BORN_NAN_COST)
-        return _EXTENSION
-
-    def between_statements(self, frame: FrameType) -> None:
-        if not self._is_ours(frame):
-            return
-        bad, self._symptoms.carried = self._symptoms.carried, None
-        if (bad or self.trains) and not self._announced:
-            self._announced = True
-            self._session.watching(NUMPY.name, NUMPY.policies)
-        if bad is None:
-            return
-        is_over = True  # also when the session raises
-        try:
-            is_over = self._reporter.carried(bad)
-        finally:
-            if is_over:
-                self.remove()  # from here on everything is NaN, and there is no more to learn
+        with self._session.guard("reading a printed result"), compat.silence():
+            is_nan = "nan" in map(str.lower, numbers)
+            facts = is_nan, len(numbers), len(self._births)
+            if place not in self._explained or self._explained[place][0] != facts:
+                self._explained[place] = facts, self._explain_line(len(numbers), is_nan, births.user_stack(user))
+            if origin := self._explained[place][1]:
+                self._counts[place] += 1
+                self._results[place], origin.times = origin, self._counts[place]
 
     def finish(self, error: BaseException | None) -> None:
-        if not self._is_ours(None):
+        """Report the death, or else the results, the last one first. A forked child leaves them to its parent."""
+        self.feedback.stop()
+        if self._is_spoiled or os.getpid() != self._process:
             return
-        self.remove()
-        error = error or self._follower.exit
-        has_died = error is not None and not (isinstance(error, SystemExit) and not error.code)
-        symptoms = self._symptoms
-        bad = symptoms.carried or (self._crashed_on(error) if error and has_died else symptoms.result or symptoms.loss)
-        if self._computes or (bad and bad.node.nans):
-            self._session.watching(NUMPY.name)
-        if bad:
-            self._reporter.ended(bad, Reach.DEATH if has_died else Reach.FINAL)
-
-    def _is_ours(self, frame: FrameType | None) -> bool:
-        if os.getpid() != self._process:  # a forked worker, for which the parent's results are none of its own
-            self._process, self._symptoms = os.getpid(), Symptoms()
-        if self.active and self._is_elsewhere(frame):
-            self.remove()
-        return self.active
-
-    def _count(self, place: Hashable) -> int:
-        """How often this has happened at `place`, or 0 unless that is a power of four: harmless births repeat."""
-        self._counts[place] = count = self._counts[place] + 1
-        return count if count.bit_count() == 1 and count.bit_length() % 2 else 0
-
-    def _join(self, frame: FrameType, statements: int, birth: str | None = None) -> None:
-        with self._session.guard("following a NumPy statement"), compat.silence():
-            self._follower.join(frame, statements, birth)
-
-    def _on_output(self, line: str, frame: FrameType | None) -> None:
-        if not self._session.busy and self._follower.in_its_thread:
-            with self._session.guard("reading a printed result"):
-                self._read_output(line, frame and source.user_frame(frame))
-
-    def _read_output(self, line: str, user: FrameType | None) -> None:
-        if not self._is_ours(user):
-            return
-        if user is None:
-            self._symptoms.printed(line, None, [])
-            return
-        place = (id(user.f_code), user.f_lasti, user.f_back and user.f_back.f_lasti)
-        count = self._count(place)
-        if count:
-            self._join(user, _AFTER_A_BIRTH // 4)
-        if count or self._follower.is_open:
-            found = ((followed.statement, _non_finite(followed)) for followed in self._follower.running[:2])
-            self._shown[place] = next((pair for pair in found if pair[1]), None) or self._unseen_number(line)
-            self._follower.leave()
-        statement, shown = self._shown.get(place, (None, []))
-        self._symptoms.printed(line, statement, [] if self._session.is_exempt else shown)
-
-    def _unseen_number(self, line: str) -> tuple[Statement | None, list[Node]]:
-        """The number came from where we cannot look, such as a string or a library's object."""
-        words = output.NON_FINITE.findall(line)
-        for followed in self._follower.running[:1] if len(words) == 1 and line.count("\n") == 1 else ():
-            statement = followed.statement
-            if words[0] not in syntax.text(statement.node) and any(node.op for node in self._live.suspects):
-                site = followed.site(statement.node)
-                return statement, [Node(float(words[0]), site, name=line.strip()[:40], origin="lost")]
-        return None, []
-
-    def _crashed_on(self, error: BaseException) -> BadValue | None:
-        lines = dict(traceback.walk_tb(error.__traceback__))
-        frames = [frame for frame in lines if is_followed(frame.f_code) and not _is_cython(frame)]
-        statement = syntax.statement_at(frames[-1].f_code, lines[frames[-1]]) if frames else None
-        if statement is None or not is_about_numbers(error, statement):
-            return None
         with compat.silence():
-            self._follower.rebuild([(frame, lines[frame]) for frame in frames])
-            nodes = []
-            for followed in self._follower.running[:1]:
-                if statement.parent and isinstance(statement.parent.node, ast.If):
-                    followed.evaluate(statement.parent.node.test)
-                nodes = [node for node in followed.context.nodes if not node.finite and not node.deliberate]
-        self._follower.stop()
-        if not nodes:
+            fatal = self._explain_death(error) if error else None
+        if fatal and self._session.events.death(fatal.as_step()) is not Action.IGNORE:
+            return
+        latest: dict[Birth | None, Origin] = {}  # one value that is printed twice is one event
+        for origin in reversed(self._results.values()):
+            latest.setdefault(origin.birth, origin)
+        for origin in list(latest.values())[:_MAX_RESULTS]:
+            self._session.events.value_read(origin.as_step())
+
+    def _is_due(self, place: Hashable) -> bool:
+        """Only the 1st, 2nd, 4th time and so on is looked at, since a harmless error may come in every step."""
+        self._counts[place] += 1
+        return self._counts[place].bit_count() == 1
+
+    def _record(self, place: Hashable, error: str, ufunc: str, stack: list[Place]) -> Birth | None:
+        if len(self._births) >= _MAX_BIRTHS:
             return None
-        node = max(reversed(nodes), key=lambda node: node.nans > 0)
-        site = AstSite.of(statement)
-        return BadValue("exception", node, type(error).__name__, f"the program ended on {type(error).__name__}", site)
+        birth = births.record(error, calls.op_name(ufunc), stack, self._room)
+        if birth:
+            birth.is_exempt = self._session.is_exempt
+            self._births[place], self._room = birth, max(birth.graph.room, 0)
+        return birth
+
+    def _explain(self, sighting: Sighting, stack: list[Place]) -> Origin | None:
+        from whynan.frameworks.numpy.replay.origins import Origin  # it loads the whole diagnosis
+
+        origin = Origin(sighting, stack, list(self._births.values()))
+        return None if origin.is_harmless or self._session.is_exempt else origin
+
+    def _explain_line(self, count: int, is_nan: bool, stack: list[Place]) -> Origin | None:
+        """A word that stands in the program's own strings is no number, so `count` must be more than those."""
+        printing = stack[0].node
+        strings = [node.value for node in ast.walk(printing) if isinstance(node, ast.Constant)]
+        if count <= len(NON_FINITE.findall(" ".join(map(str, strings)))):
+            return None
+        kind = "NaN" if is_nan else "infinite"
+        sighting = Sighting(f"a printed result was {kind}", f"made the result {kind}", is_nan, [printing])
+        return self._explain(sighting, stack)
+
+    def _on_feedback(self, birth: Birth, operand: ast.AST, frame: FrameType) -> None:
+        session, origin = self._session, None
+        with session.guard("following a NaN back"), compat.silence():
+            name = f"`{ast.unparse(operand)}`"
+            description = f"{name} is NaN throughout, and the loop keeps computing with it"
+            sighting = Sighting(description, f"made {name} NaN", True, [operand], birth, WeightState.SPOILED)
+            origin = self._explain(sighting, births.user_stack(frame))
+        if origin:
+            session.watching(NUMPY.name, NUMPY.policies)
+            self._is_spoiled = True  # also if the core raises
+            self._is_spoiled = session.events.update(origin.as_step()) is not Action.IGNORE
+
+    def _explain_death(self, error: BaseException) -> Origin | None:
+        entries = _user_entries(error.__traceback__)
+        stack = [Place.of(entry.tb_frame, entry.tb_lasti) for entry in entries]
+        if not stack:
+            return None
+        description, outcome = f"the program ended on {type(error).__name__}", "led to the program's error"
+        if type(error) in (FloatingPointError, RuntimeWarning) and (raised := compat.parse_error(str(error))):
+            birth = self._record("raised", *raised, stack)
+            return birth and self._explain(Sighting(description, outcome, birth.is_nan, [stack[0].node], birth), stack)
+        if not _could_be_about_numbers(error, entries[0]):
+            return None
+        # What a `raise` is about stands in the test above it.
+        statement = stack[0].statement
+        test = getattr(stack[0].file.parent(statement), "test", statement)
+        reading = test if isinstance(statement, ast.Raise) else stack[0].node
+        numbers = Reader(stack[0].frame, Graph(MAX_ELEMENTS)).numbers_in(reading)
+        spoiled = {node: array for node, array in numbers if not np.isfinite(array).all()}
+        is_nan = any(np.isnan(array).any() for array in spoiled.values())
+        return self._explain(Sighting(description, outcome, is_nan, list(spoiled)), stack) if spoiled else None
 
 
-def _is_cython(frame: FrameType) -> bool:
-    """Compiled extensions add frames to a traceback, under relative paths that look like the user's."""
-    return frame.f_code.co_filename.endswith((".pyx", ".pxi", ".pxd"))
+def _place(frame: FrameType) -> tuple[Hashable, ...]:
+    """An instruction and the one that called its function, since one helper may serve a metric and a gradient."""
+    caller = frame.f_back
+    return frame.f_code, frame.f_lasti, caller and caller.f_lasti
 
 
-def _non_finite(followed: RunningStatement) -> list[Node]:
-    return [node for node in Opaque.of(followed.result).parts if not node.finite]
+def _user_entries(entry: TracebackType | None) -> list[TracebackType]:
+    """Innermost first. A compiled extension adds entries too, under relative paths that look like the user's."""
+    entries: list[TracebackType] = []
+    while entry is not None:
+        file = entry.tb_frame.f_code.co_filename
+        if source.is_user_file(file) and not file.endswith((".pyx", ".pxi", ".pxd")):
+            entries.insert(0, entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _could_be_about_numbers(error: BaseException, entry: TracebackType) -> bool:
+    """A non-finite value is no reason for a wrong shape or a missing key, unless the program raised that itself."""
+    is_own = dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    return is_own or isinstance(error, _NUMERICAL_ERRORS) or bool(_ABOUT_NUMBERS.search(str(error)))

@@ -1,1 +1,1 @@
-"""Follows the program for short stretches, and keeps a graph of what it computed."""
+"""Reads what an expression computed from the program's frame, when NumPy reports an error in it."""

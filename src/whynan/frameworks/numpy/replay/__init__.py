@@ -1,1 +1,1 @@
-"""Turns the recorded graph into a `Trace`, and runs trials on it."""
+"""Finds the birth that a symptom is owed to, and gives it to the diagnosis as a `Trace`."""
