@@ -25,6 +25,15 @@ class Ran:
         assert len(self.findings) == 1
         return self.findings[0]
 
+    @property
+    def behaviour(self):
+        """All that the program itself did."""
+        return self.stdout, self.warnings, self.error
+
+    @property
+    def levels(self):
+        return [finding.level for finding in self.findings]
+
 
 @contextlib.contextmanager
 def _own_settings():
@@ -42,8 +51,9 @@ def untraced():
 
 
 @pytest.fixture
-def run(tmp_path_factory, untraced):
+def run(tmp_path_factory, untraced, monkeypatch):
     """Run a program in this process. `on_nan=None` runs it unwatched."""
+    monkeypatch.setenv("WHYNAN_DEBUG", "1")
 
     def run(code, on_nan="stop"):
         path = tmp_path_factory.mktemp("program") / "train.py"

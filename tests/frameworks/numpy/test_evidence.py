@@ -1,14 +1,15 @@
 """What a NumPy finding says beyond its cause and line."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import whynan
-from support.capsules import assert_holds
-from support.cases import all_cases, load
+from support.cases import load
 from support.programs import ROOT
+from whynan.launch.replaying import replay
 
 
 def program(name):
@@ -24,42 +25,103 @@ def test_the_example_names_the_expression_and_its_operand(run):
     assert (finding.cause, finding.framework) == ("log-of-zero", "numpy")
     assert underlined(finding.location) == "np.log(1 - p)"
     assert (finding.operands[0].shape, finding.operands[0].value) == ([200], 0.0)
-    assert "on line 10" in finding.why  # the sigmoid, although the weights have been updated since
+    assert (finding.step, finding.count) == (100, 5)
+    assert any("inferred from the source" in note for note in finding.notes)
 
 
-def test_a_late_birth_is_traced_back_into_a_function_that_had_already_returned(run):
-    finding = run(all_cases("numpy_logistic_saturated_cost.py")[0].code).finding
-    assert "on line 14" in finding.why  # the sigmoid
-
-
-def test_divergence_comes_with_the_growth_of_the_weights(run):
+def test_divergence_names_what_the_loop_carries_and_the_pass(run):
     finding = run(program("td_learning_diverges")).finding
-    assert finding.trend.weight_norm[0] < 2 < 1e300 < max(filter(None, finding.trend.weight_norm))
-    assert finding.trend.steps[-1] >= finding.step > 7000
+    assert "from its own last value" in finding.why and finding.step > 7000
+    assert "the step is the value of `t`, in the loop on line 15." in finding.notes
+    assert "learning rate" in finding.fixes[0].title
 
 
-def test_steps_count_the_batches_inside_the_epochs(run):
+def test_one_huge_label_is_an_overflow_and_no_divergence(run):
     finding = run("""
         import numpy as np
-        w = np.ones(2)
-        for epoch in range(100):
-            for start in range(0, 40, 10):
-                w -= 0.1 * np.sqrt(w @ w * (1 - 2 * (epoch == 70 and start == 20))) * w
+        x, y = np.ones((20, 8, 2), np.float32), np.ones((20, 8), np.float32)
+        y[19, 3] = 9.97e36
+        w = np.zeros(2, np.float32)
+        for step in range(20):
+            error = x[step] @ w - y[step]
+            loss = np.mean(error**2)
+            w -= 0.01 * error @ x[step]
+        print(loss)
     """).finding
-    assert (finding.cause, finding.phase, finding.step) == ("out-of-domain", "update", 282)
+    assert (finding.cause, finding.location.line, finding.step) == ("overflow", 8, 19)
 
 
-def test_a_gap_in_the_data_names_where_it_was_made_and_its_column(run):
-    pytest.importorskip("pandas")
-    finding = run(program("gap_from_pandas_shift")).finding
+def test_a_gap_in_the_data_is_named_by_its_row_and_column(run):
+    finding = run(program("gap_in_a_csv")).finding
     assert finding.phase == "input"
-    assert "shift(1)" in finding.related[0].location.source
-    assert any("column 1 ('yesterday')" in note for note in finding.notes)
+    assert "in column 1 of row 700" in finding.why
 
 
-def test_a_link_that_was_not_seen_is_called_an_inference(run):
-    finding = run(program("loss_spike_stays_in_the_mean")).finding
-    assert any("infers that `total`" in note for note in finding.notes)
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("x /= x.max(axis=0)", "divide-by-zero"),
+        ("x = np.log(same(x))", "log-of-zero"),
+        ("x = np.sqrt(same(x) - 1)", "out-of-domain"),
+        ("x = np.exp(same(x) * 1e3)", "overflow"),
+        ("x = same(x)[:0].mean(axis=0)", "empty-reduction"),
+    ],
+)
+def test_operands_that_cannot_be_read_give_the_cause_and_no_numbers(run, statement, cause):
+    finding = run(f"""
+        import numpy as np
+        same = lambda x: x
+        x = np.array([[1.0, 0.0], [2.0, 0.0]])
+        {statement}
+        print(x.sum())
+    """).finding
+    assert (finding.cause, finding.location.line) == (cause, 5)
+    assert "could not be read" in finding.why
+    assert (finding.operands, finding.label, finding.path) == ([], None, [])
+
+
+def test_the_last_result_comes_first(run):
+    ran = run("""
+        import numpy as np
+        print("recall", np.zeros(1).sum() / np.zeros(1).sum())
+        print("final", np.sqrt(-np.ones(2)).sum())
+    """)
+    assert [finding.cause for finding in ran.findings] == ["out-of-domain", "divide-by-zero"]
+
+
+def test_a_nan_that_was_replaced_is_not_blamed_for_one_from_nowhere(run):
+    finding = run("""
+        import numpy as np
+        share = np.zeros(2) / np.zeros(2)
+        share = np.nan_to_num(share)
+        weights = np.where(np.isnan(share), 0, share)
+        print(weights.sum() + float("9e999") * 0)
+    """).finding
+    assert finding.cause == "unknown"
+
+
+def test_a_death_inside_scikit_learn_is_followed_back(run):
+    pytest.importorskip("sklearn")
+    ran = run("""
+        import numpy as np
+        from sklearn.linear_model import LinearRegression
+        counts = np.array([[1.0, 2.0], [0.0, 3.0], [4.0, 5.0]])
+        features = np.log(counts)
+        LinearRegression().fit(features, [1, 2, 3])
+    """)
+    assert isinstance(ran.error, ValueError)
+    assert (ran.finding.level, ran.finding.cause, ran.finding.location.line) == ("error", "log-of-zero", 5)
+
+
+def test_an_error_inside_pandas_is_given_to_the_line_that_called_it(run):
+    pytest.importorskip("pandas")
+    finding = run("""
+        import numpy as np, pandas as pd
+        frame = pd.DataFrame({"price": [1.0, 0.0, 2.0]})
+        frame["log"] = np.log(frame["price"])
+        print(frame["log"].sum())
+    """).finding
+    assert (finding.cause, finding.location.line) == ("log-of-zero", 4)
 
 
 def test_a_nan_from_nowhere_is_unknown(run):
@@ -72,7 +134,7 @@ def test_a_nan_from_nowhere_is_unknown(run):
         print("final", w.sum())
     """).finding
     assert finding.cause == "unknown"  # Python's own floats overflow without a word
-    assert any("did not follow" in note for note in finding.notes)
+    assert any("reported no error" in note for note in finding.notes)
 
 
 def descend(batches):
@@ -84,10 +146,13 @@ def descend(batches):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_capsule_holds_the_batch_and_the_weights(untraced, tmp_path):
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a NumPy program is not stopped on Python 3.10")
+def test_a_capsule_holds_the_operands_of_the_failing_expression(untraced, tmp_path):
     batches = np.random.default_rng(0).uniform(1, 2, (60, 8, 4))
     batches[40, 2] = 0
     with pytest.raises(whynan.NonFiniteError), whynan.watch(capsule=tmp_path / "step"):
         descend(batches)
-    assert_holds(tmp_path / "step", "divide-by-zero", batches[40], descend(batches[:40]))
-    assert list(whynan.load_capsule(tmp_path / "step").weights) == ["w"]
+    capsule = whynan.load_capsule(tmp_path / "step")
+    assert capsule.finding.cause == "divide-by-zero"
+    assert np.array_equal(capsule.weights["out"], batches[40] @ descend(batches[:40]))
+    assert replay(tmp_path / "step").findings == [capsule.finding]

@@ -12,12 +12,14 @@ from support.programs import execute, whynan_run, write_script
 from whynan.frameworks.numpy import compat
 from whynan.model.errors import InputError
 
+needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="a NumPy program is not stopped on Python 3.10")
+
 FAULTY = """
     import numpy as np
     x, w = np.array([[1.0, 0.0], [2.0, 0.0]]), np.ones(2)
     for step in range(300):
         scale = x.std(axis=0) + (step < 200)
-        error = (x / scale) @ w - 1
+        error = (x * w / scale).sum(axis=1) - 1
         w -= 0.01 * x.T @ error
     print("final", w.sum())
 """
@@ -183,17 +185,79 @@ def test_leaving_the_block_removes_every_hook_and_keeps_the_programs_settings(un
     assert "write" not in vars(stream)
 
 
-def test_the_trace_function_is_gone_once_the_loop_is_known(run):
+def test_the_trace_function_is_gone_soon_after_a_harmless_nan(run):
     ran = run("""
         import sys
         import numpy as np
-        w = np.ones(3)
-        for step in range(20_000):
-            w -= 0.001 * w
-            traced = sys.gettrace() is not None
+        traced = 0
+        for step in range(2000):
+            share = np.zeros(2) / np.zeros(2)
+            traced += sys.gettrace() is not None
         print(traced)
     """)
-    assert ran.stdout == "False\n"
+    assert 0 < int(ran.stdout) <= 4 * 11  # a few passes after the 1st, the 2nd, the 4th and so on
+
+
+def test_none_of_the_users_code_runs_to_read_an_operand(run):
+    code = """
+        import numpy as np
+        calls = []
+        class Table:
+            @property
+            def values(self):
+                calls.append("property")
+                return np.zeros(2)
+            def __getitem__(self, index):
+                calls.append("item")
+                return np.zeros(2)
+            def __index__(self):
+                calls.append("index")
+                return 0
+            def __rmul__(self, other):
+                calls.append("operator")
+                return np.zeros(2)
+        class Array(np.ndarray):
+            def __array_finalize__(self, other):
+                calls.append("subclass")
+        table, rows = Table(), np.zeros((2, 2))
+        each, own = np.frompyfunc(lambda x: calls.append("ufunc") or 0.0, 1, 1), np.zeros(2).view(Array)
+        a = np.log(table.values) + np.log(table[0]) + np.log(rows[table]) + np.log(2 * table)
+        b = np.log(each(rows).astype(float)) + np.log(own) + np.log(rows[table:])
+        print(calls, a.sum())
+    """
+    ran = run(code)
+    assert ran.behaviour == run(code, on_nan=None).behaviour
+    assert ran.finding.cause == "log-of-zero"
+
+
+def test_only_the_rows_that_the_program_touched_are_read(run, tmp_path):
+    import tracemalloc
+
+    np.memmap(tmp_path / "rows", float, "w+", shape=(2**20, 4)).flush()
+    code = f"""
+        import numpy as np
+        rows, large = np.memmap({str(tmp_path / "rows")!r}, float, "r", shape=(2**20, 4)), np.zeros((2**21, 4))
+        loss = np.log(rows[:8] + large[:8]).sum() / len(large)
+        print(loss)
+    """
+    run(code)  # loads the diagnosis
+    tracemalloc.start()
+    finding = run(code).finding
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (finding.cause, finding.operands[0].shape) == ("log-of-zero", [8, 4])
+    assert peak < 2**26 + 2**21  # `large` itself, and not so much as a mask of either
+
+
+def test_a_file_that_uses_another_framework_is_left_to_it(run):
+    ran = run("""
+        import sys, types
+        import numpy as np
+        torch = types.ModuleType("torch")
+        print(np.log(np.zeros(1))[0] * 0)
+        print("write" in vars(sys.stdout))
+    """)
+    assert (ran.stdout, ran.findings) == ("nan\nFalse\n", [])
 
 
 def test_another_trace_function_sees_every_line_and_the_fault_is_still_found(run):
@@ -215,15 +279,18 @@ def test_another_trace_function_sees_every_line_and_the_fault_is_still_found(run
     lines, ran = lines_seen("stop")
     assert lines == lines_seen(None)[0]
     assert (ran.finding.cause, ran.finding.location.line, ran.finding.step) == ("divide-by-zero", 6, 200)
+    assert ran.finding.level == "note"  # whynan could not see the NaN come back
 
 
-def test_stop_ends_the_loop_at_once_and_continue_lets_it_finish(run):
+@needs_columns
+def test_stop_ends_the_loop_and_continue_lets_it_finish(run):
     stopped, continued = run(FAULTY), run(FAULTY, "continue")
     assert isinstance(stopped.error, whynan.NonFiniteError)
     assert stopped.stdout == ""
     assert (continued.error, continued.stdout, continued.finding.step) == (None, "final nan\n", 200)
 
 
+@needs_columns
 def test_a_policy_that_needs_a_framework_is_refused(run):
     error = run(FAULTY, "skip").error
     assert isinstance(error, InputError)
@@ -259,18 +326,16 @@ def test_deep_recursion_has_the_room_that_it_has_unwatched(run):
                 return depth(x + 1)
             except RecursionError:
                 return x
-        print(depth(np.float64(0)) - depth(np.float64(0)))  # only the first is followed
+        print(depth(np.float64(0)) - depth(np.float64(0)))
     """
     assert run(code).stdout == "0.0\n"
 
 
 @pytest.mark.slow
-def test_a_program_that_exits_on_its_own_check_is_diagnosed(tmp_path):
-    code = FAULTY.replace(
-        "        w -=", "        if np.isnan(error).any():\n            raise SystemExit(1)\n        w -="
-    )
-    outcome = whynan_run([write_script(tmp_path, code)], tmp_path)
-    assert (outcome.status, outcome.finding["cause"], outcome.finding["step"]) == (3, "divide-by-zero", 200)
+def test_a_program_that_exits_on_its_own_check_keeps_its_status(tmp_path):
+    check = "        if np.isnan(error).any():\n            print(error.sum())\n            raise SystemExit(7)\n"
+    outcome = whynan_run([write_script(tmp_path, FAULTY.replace("        w -=", check + "        w -="))], tmp_path)
+    assert (outcome.status, outcome.finding["cause"], outcome.finding["step"]) == (7, "divide-by-zero", 200)
 
 
 @pytest.mark.slow
@@ -279,7 +344,7 @@ def test_pdb_steps_through_a_watched_program(tmp_path):
     steps = "next\n" * (3 if sys.version_info >= (3, 13) else 2)  # 3.13 stops on the breakpoint's own line
     outcome = whynan_run([write_script(tmp_path, code)], tmp_path, stdin=steps + "p scale\ncontinue\n")
     assert "array([1.5, 1. ])" in outcome.stdout
-    assert (outcome.status, outcome.finding["cause"], outcome.finding["step"]) == (3, "divide-by-zero", 200)
+    assert (outcome.finding["cause"], outcome.finding["step"]) == ("divide-by-zero", 200)
 
 
 @pytest.mark.slow

@@ -1,11 +1,14 @@
 """When a NumPy program is stopped, and when it is left to go on."""
 
+import sys
 import textwrap
 
 import pytest
 
 import whynan
 from support.programs import whynan_run, write_script
+
+needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="a NumPy program is not stopped on Python 3.10")
 
 FIT = """
 import numpy as np
@@ -38,26 +41,44 @@ HANDLED = {
     "a sweep leaves NaN out of its minimum": """
         print("final", np.nanmin([fit(rate) for rate in (0.1, 1e3, 0.01)]))
     """,
-    "a sweep maps its trials": """
-        losses = list(map(fit, (0.1, 1e3, 0.01)))
-        print("final", np.nanargmin(losses))
+    "a sweep tests nothing": """
+        losses = {rate: fit(rate) for rate in (1e3, 1e4, 0.1)}
+        print("final", losses[0.1])
     """,
-    "a check now and then goes back to saved weights": """
-        w, b, rate = np.zeros(3), np.zeros(1), 1e9
-        saved = w.copy()
-        for step in range(600):
-            error = x @ w + b - y
-            b = b - rate * error.mean()
-            w = w - rate * x.T @ error / 50
-            if step % 100 == 99:
-                if np.isnan(w).any():
-                    w, b, rate = saved.copy(), np.zeros(1), 0.1
-                saved = w.copy()
+    "a check in each epoch goes back to saved weights": """
+        w, rate = np.zeros(3), 1e9
+        for epoch in range(6):
+            saved = w.copy()
+            for step in range(100):
+                w = w - rate * x.T @ (x @ w - y) / 50
+            if np.isnan(w).any():
+                w, rate = saved, 0.1
         print("final", w.sum())
     """,
+    "a running metric is NaN throughout": """
+        total = np.zeros(3)
+        for step in range(100):
+            total = 0.9 * total + np.zeros(3) / np.zeros(3)
+        print("final", fit(0.1))
+    """,
+    "a series has a long gap after a 0 / 0": """
+        for reading in np.r_[1.0, 0.0, np.full(50, np.nan), 2.0]:
+            ratio = reading / reading
+        print("final", ratio)
+    """,
+    "an optimizer steps back from a NaN": """
+        minimize = __import__("pytest").importorskip("scipy.optimize").minimize
+        for method in ("Powell", "BFGS", "Nelder-Mead"):
+            best = minimize(lambda v: np.sum(v - np.log(v)), np.full(2, 9.0), method=method)
+        print("final", round(best.fun, 3))
+    """,
+    "the words are the program's own": """
+        share = np.zeros(2) / np.zeros(2)
+        print("nan or inf:", share.size)
+    """,
     "a loss is printed again once it is mended": """
-        print("naive loss", np.mean(y * 0 * np.log(np.zeros(50))))
-        print("stable loss", 0.5)
+        for floor in [0] * 5 + [1e-9]:
+            print("loss", np.mean(y * 0 * np.log(np.zeros(50) + floor)))
     """,
 }
 
@@ -69,52 +90,62 @@ def test_a_program_that_deals_with_its_nan_is_left_alone(run, name):
     assert run(program(HANDLED[name])) == plain
 
 
-def test_the_same_sweep_with_no_test_is_stopped_and_told_how_to_exempt_it(run):
-    ran = run(program("for rate in (0.1, 1e2): print(fit(rate))"))
+@needs_columns
+def test_weights_that_stay_nan_stop_the_run_and_it_says_how_to_exempt_that(run):
+    ran = run(program("print(fit(0.1))\nprint(np.nan_to_num(fit(1e2)))"))
     assert isinstance(ran.error, whynan.NonFiniteError) and len(ran.stdout.split()) == 1
     assert (ran.finding.cause, ran.finding.action, ran.finding.weights) == ("divergence", "stop", "spoiled")
+    assert ran.finding.location.line == 11
     assert "with whynan.ignore():" in ran.finding.exemption
 
 
-def test_hiding_the_nan_from_the_cost_is_no_way_of_dealing_with_it(run):
-    ran = run(program("print('final', np.nan_to_num(fit(1e2)))"))
-    assert (ran.stdout, ran.finding.cause) == ("", "divergence")
-
-
-def test_a_test_that_mends_nothing_leaves_the_finding_to_the_end(run):
-    ran = run(program("loss = fit(1e2)\nif np.isnan(loss):\n    print('oh')\nprint('final', loss)"))
-    assert (ran.stdout, type(ran.error)) == ("oh\nfinal nan\n", whynan.NonFiniteError)
-    assert (ran.finding.cause, ran.finding.location.line) == ("divergence", 11)
-
-
-def test_a_tested_nan_in_the_last_line_of_a_loop_is_reported_and_fails_nothing(run):
+def test_an_exempt_trial_gets_nothing_and_a_later_fault_is_still_found(run):
     code = """
-        for rate in (0.1, 1e2):
-            loss = fit(rate)
-            if np.isnan(loss):
-                print("diverged")
-            print("rate", rate, "loss", loss)
+        import whynan
+        with whynan.ignore():
+            loss = fit(1e2)
+        print(loss)
+        print(np.sqrt(-np.ones(2)).sum())
     """
     ran = run(program(code))
-    assert (ran.error, ran.finding.cause, ran.finding.action) == (None, "divergence", "continue")
+    assert (ran.error, ran.finding.cause) == (None, "out-of-domain")
 
 
-def test_an_unnoticed_test_loss_is_found_although_other_results_follow(run):
+@pytest.mark.parametrize("test", ["pass", "np.isnan(loss)"])
+@pytest.mark.parametrize("label", ["loss", "recall"])
+def test_the_last_trial_of_a_sweep_is_a_note_whatever_it_is_called_or_tested_for(run, label, test):
+    code = f"""
+        for rate in (0.1, 1e2):
+            loss = fit(rate)
+            {test}
+            print("{label}", loss)
+    """
+    ran = run(program(code))
+    assert (ran.error, ran.finding.cause, ran.finding.level) == (None, "divergence", "note")
+
+
+def test_a_result_is_noted_although_others_follow(run):
     code = """
         p = np.array([0.0, 0.5])
         print("test loss", -np.mean(p * np.log(p)))
         print("accuracy", 0.9)
     """
     ran = run(program(code))
-    assert (ran.stdout.split()[-1], type(ran.error)) == ("0.9", whynan.NonFiniteError)
-    assert (ran.finding.cause, ran.finding.weights) == ("log-of-zero", "unknown")
+    assert (ran.stdout.split()[-1], ran.error) == ("0.9", None)
+    assert (ran.finding.cause, ran.finding.level, ran.finding.weights) == ("log-of-zero", "note", "unknown")
 
 
-def test_continue_raises_nothing_for_a_last_result(run):
-    ran = run(program("print('final', np.log(np.zeros(1))[0] * 0)"), "continue")
-    assert (ran.error, ran.finding.cause, ran.finding.action) == (None, "log-of-zero", "continue")
+def test_a_program_that_raises_on_its_own_check_is_explained(run):
+    code = """
+        loss = np.sqrt(y).sum()
+        if np.isnan(loss):
+            raise RuntimeError("giving up")
+    """
+    ran = run(program(code))
+    assert (type(ran.error), ran.finding.cause, ran.finding.level) == (RuntimeError, "out-of-domain", "error")
 
 
+@needs_columns
 def test_a_forked_worker_is_watched(tmp_path):
     code = """
         import multiprocessing

@@ -25,6 +25,7 @@ from whynan.frameworks.numpy.record.reading import MAX_ELEMENTS, Graph, Reader
 from whynan.runtime.session import Session
 
 _TIMES = 8  # in a row. Fewer could be a run of gaps in the data
+_MISSES = 3  # a NaN may take a few passes to spread
 _PATIENCE = 5000  # calls and lines to wait for the NaN to come back
 
 
@@ -38,6 +39,7 @@ class _Wait:
     loop_frame: FrameType
     has_gone_round: bool = False
     times: int = 0
+    misses: int = 0
 
 
 class Feedback:
@@ -94,12 +96,12 @@ class Feedback:
             numbers = Reader(frame, Graph(MAX_ELEMENTS)).numbers_in(wait.birth.node)
             operand = next((node for node, array in numbers if _is_all_nan(array)), None)
         if operand is None:
-            wait.times = 0
-            if wait.has_gone_round:
+            wait.times, wait.has_gone_round, wait.misses = 0, False, wait.misses + 1
+            if wait.misses > _MISSES:
                 self._end(wait)
             return
         wait.times, self._patience = wait.times + 1, _PATIENCE
-        if wait.times >= _TIMES and wait.has_gone_round and wait in self._waits:
+        if wait.times >= _TIMES and wait.has_gone_round:
             self.stop()
             self._came_back(wait.birth, operand, frame)
 

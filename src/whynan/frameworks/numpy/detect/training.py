@@ -56,7 +56,7 @@ class Training:
 
     def on_error(self, error: str, ufunc: str, frame: FrameType, user: FrameType) -> None:
         """NumPy has just made a NaN or an infinity in `frame`, which is `user` or a library's that it has called."""
-        place = error, ufunc, *_place(user)
+        place = error, ufunc, user.f_lasti, _place(user)
         if self._is_due(place) and not self._is_spoiled:
             with self._session.guard("reading the operands of a NumPy error"), compat.silence():
                 is_mean = frame.f_code.co_name == "_mean" and error == "invalid" and "divide" in ufunc
@@ -159,9 +159,9 @@ class Training:
 
 
 def _place(frame: FrameType) -> tuple[Hashable, ...]:
-    """An instruction and the one that called its function, since one helper may serve a metric and a gradient."""
+    """A line and the one that called its function, since one helper may serve a metric and a gradient."""
     caller = frame.f_back
-    return frame.f_code, frame.f_lasti, caller and caller.f_lasti
+    return frame.f_code.co_filename, frame.f_lineno, caller and caller.f_lineno
 
 
 def _user_entries(entry: TracebackType | None) -> list[TracebackType]:

@@ -167,7 +167,8 @@ class Origin:
         operand must be, and it must come from a variable that a loop carries along.
         """
         is_late = birth.is_in_a_loop and not (birth.step and birth.step.number == 0)
-        if birth.error != "over" or birth.op in {*EXPONENTIALS, "cast"} or not is_late:
+        overflowed = {other.op for other in self.births if other.statement is birth.statement and other.error == "over"}
+        if not overflowed or overflowed & {*EXPONENTIALS, "cast"} or not is_late:
             return None
         operands = (array for value, array in birth.graph.arrays.items() if value.source and array.size)
         if not any(np.median(np.abs(array.astype(float))) > _HUGE for array in operands):
