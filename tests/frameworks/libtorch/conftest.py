@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import libtorch
-from whynan.frameworks.libtorch.detect import Diagnoser
+from whynan.frameworks.libtorch.detect import Detector
 from whynan.launch import native
 from whynan.launch.merge import merge
 from whynan.model.finding import Report
@@ -54,7 +54,7 @@ def watch(tmp_path, monkeypatch):
     def run(*command, **options):
         command, options = [str(word) for word in command], Options(**options)
         session = Session(options, lambda report: None, exits=False)
-        diagnoser = Diagnoser(session)
+        detector = Detector(session)
         (questions, asked), (answered, answers) = os.pipe(), os.pipe()
         relay = f"exec bash -c 'exec 3<&0; cat <&{answered} >&3 {asked}>&- & exec cat >&{asked}'"
         prepared = native.prepare(command, options, tmp_path)
@@ -72,7 +72,7 @@ def watch(tmp_path, monkeypatch):
             # In a thread, so that as in a real diagnoser no Python code of the user's is on the stack.
             with open(questions) as lines, ThreadPoolExecutor(1) as thread:
                 for line in lines:
-                    os.write(answers, f"{thread.submit(diagnoser.answer, json.loads(line)).result()}\n".encode())
+                    os.write(answers, f"{thread.submit(detector.answer, json.loads(line)).result()}\n".encode())
         finally:
             os.close(answers)
         status = program.wait()

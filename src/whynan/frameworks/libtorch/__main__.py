@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from whynan.frameworks.libtorch import NATIVE_FOLDER
-from whynan.frameworks.libtorch.detect import Diagnoser
+from whynan.frameworks.libtorch.detect import Detector
 from whynan.model.finding import Report
 from whynan.model.framework import LIBTORCH
 from whynan.model.options import Options
@@ -31,14 +31,18 @@ def serve(spool: Path | None) -> None:
 
     session = Session(Options.from_json(os.environ.get("WHYNAN_OPTIONS", "{}")), publish, exits=False)
     session.watching(LIBTORCH.name, LIBTORCH.policies)
-    diagnoser = Diagnoser(session)
+    detector, has_ended = Detector(session), False
     with socket.socket(fileno=sys.stdin.fileno()) as recorder:
         for line in recorder.makefile(encoding="utf-8", errors="surrogateescape"):
-            answer = diagnoser.answer(json.loads(line))
+            message = json.loads(line)
+            answer = detector.answer(message)
             session.flush()
-            if not spool and answer in ("stop", "ended"):
+            has_ended = answer in ("stop", "ended") or message["symptom"] == "finish"
+            if has_ended and not spool:  # before the answer, as the program exits on that
                 printer.close(session.report)
             recorder.sendall(f"{answer}\n".encode())
+    if not has_ended and not spool:  # the program has failed for a reason of its own
+        printer.close(session.report)
 
 
 if sys.argv[1:] == ["--cmake"]:

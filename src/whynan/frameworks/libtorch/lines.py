@@ -34,7 +34,6 @@ class CallPlace:
     function: str | None = None  # known even where there is no debug information
     module: str | None = None  # the class of the user's innermost `forward`
     in_model: bool = False  # some module's `forward` is running
-    stack: tuple[Location, ...] = ()  # the user's lines, the innermost first
 
 
 class Lines:
@@ -101,5 +100,6 @@ def _place(frames: list[_NativeFrame]) -> CallPlace:
         return CallPlace()
     forwards = [frame for frame in frames if frame.function.rpartition("::")[2] == "forward"]
     module = next((frame.function.rpartition("::")[0] for frame in forwards if frame in own), None)
-    stack = tuple(span(frame.file, _statement(frame.file, frame.line), frame.function) for frame in own if frame.file)
-    return CallPlace(stack[0] if own[0].file else None, own[0].function, module or None, bool(forwards), stack)
+    function, file, line = own[0]
+    location = span(file, _statement(file, line), function) if file else None
+    return CallPlace(location, function, module or None, bool(forwards))

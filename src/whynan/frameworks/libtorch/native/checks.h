@@ -81,9 +81,12 @@ class Checks {
                           : !std::isfinite(stats.gradient_norm.value_or(0)) ? "gradient"
                                                                             : nullptr;
     const bool has_bad_loss = !std::isfinite(stats.loss.value_or(0));
-    if (!lasting && !has_bad_loss) return true;
+    if (!lasting && !has_bad_loss) {
+      if (has_dropped_steps()) submit_once(dropped_steps());
+      return true;
+    }
     if (is_ruined()) {
-      if (!std::exchange(update.has_failed, true)) run_.repeat(nullptr);
+      if (!std::exchange(update.has_failed, true)) run_.repeat({.symptom = "started-spoiled"});
       return true;
     }
     if (update.is_trial && (update.has_failed || std::exchange(update.had_bad_trial, true))) return true;
@@ -91,9 +94,12 @@ class Checks {
     trip.written = spoiled_statistics();
     for (const auto& gradient : gradients_) trip.gradients.push_back(gradient.id);
     update.has_failed = lasting && !update.is_trial;
-    if ((lasting || update.is_trial ? submit(trip) : submit_once(trip)) != Answer::kSkip) return true;
-    drop_step(update);
-    return false;
+    if ((lasting || update.is_trial ? submit(trip) : submit_once(trip)) == Answer::kSkip) {
+      drop_step(update);
+      return false;
+    }
+    has_continued_ |= update.has_failed;
+    return true;
   }
 
   void after(Update& update) {
@@ -114,31 +120,32 @@ class Checks {
         for (size_t i = tape_->undo.size(); i-- > update.first_undo;) restore(tape_->undo[i]);
         return drop_step(update);
       }
+      has_continued_ = true;
     }
     known = std::move(now);
     if (update.has_gradients || !update.owner) run_.step_done(std::move(update.stats));
-    has_recovered_ |= passed_over_ > 0;
     passed_over_ = 0;
     cut(/*keep=*/true);
   }
 
-  // The program has read out or tested a non-finite value. That is its own business, unless it ends on it.
+  // The program has read out or tested a non-finite value. If it has a graph, an update may still follow.
   void looked_at(const at::Tensor& tensor, Site& site, bool is_read_out) {
     if (!tape_->has_computed(tensor)) return notice({tape_->id_of(tensor)}, /*is_loss=*/false, &site);
     const Id id = tape_->id_of(tensor);
     const bool is_loss = tensor.requires_grad() && tensor.numel() == 1;
     notice({id}, is_loss, &site);
-    if (is_read_out && !is_loss && !tape_->has_graph) in_evaluation(id, site, /*from_loss_function=*/false);
+    if (is_read_out && !is_loss && !tape_->has_graph)
+      in_evaluation(tensor.isnan().any().item<bool>() ? "nan-read" : "infinity-read", id, site);
   }
 
-  void in_evaluation(Id loss, Site& site, bool from_loss_function) {
-    if (site.is_metric || is_reported_ || is_ruined()) return;
-    const Trip trip{
-        .symptom = "evaluation", .site = &site, .suspects = {loss}, .from_loss_function = from_loss_function};
-    run_.evaluates_at(site);
-    site.is_metric = submit_once(trip) == Answer::kMetric;
-    is_reported_ = !site.is_metric;
+  // A value is reported once, and not again each time that it is added to a total or read out.
+  void in_evaluation(const char* symptom, Id value, Site& site) {
+    if (is_reported_ || is_ruined()) return;
+    is_reported_ = submit_once({.symptom = symptom, .site = &site, .suspects = {value}}) != Answer::kIgnore;
   }
+
+  // The program computes with its weights, so what it reads next is a new value.
+  void weights_are_used() { is_reported_ = false; }
 
   // An op has thrown an exception.
   void rejected(Values arguments) {
@@ -153,15 +160,13 @@ class Checks {
   bool at_end(bool has_failed) {
     if (!noticed_ || is_ruined()) return false;
     const bool is_recent = tape_->calls.size() - noticed_->position <= kRecentCalls;
-    if (!(has_failed && is_recent) && !noticed_->is_loss) return false;
-    const char* symptom = !noticed_->is_loss ? "crash" : has_failed ? "crash-on-loss" : "last-loss";
-    auto noticed = *std::exchange(noticed_, std::nullopt);
-    return submit({.symptom = symptom,
-                   .site = noticed.site,
-                   .suspects = std::move(noticed.suspects),
-                   .has_recovered = has_recovered_,
-                   .repeats = passed_over_,
-                   .is_ending = true}) == Answer::kEnded;
+    const bool dies_on_it = has_failed && (is_recent || noticed_->is_loss);
+    if (!dies_on_it && !has_dropped_steps()) return false;
+    Trip trip = dropped_steps();
+    if (dies_on_it) trip.symptom = noticed_->is_loss ? "crash-on-loss" : "crash";
+    trip.is_ending = true;
+    noticed_.reset();
+    return submit(trip) == Answer::kEnded;
   }
 
  private:
@@ -200,8 +205,19 @@ class Checks {
     noticed_ =
         Noticed{std::move(suspects), is_loss, tape_->calls.size(), is_new || !noticed_->site ? site : noticed_->site};
     if (is_loss && is_new && !is_ruined() && ++passed_over_ >= max_failures() && passed_over_ >= kFewestSkips) {
-      submit({.symptom = "no-update", .suspects = noticed_->suspects, .repeats = std::exchange(passed_over_, 0)});
+      submit(dropped_steps());
     }
+  }
+
+  // A step is only known to have been dropped once a sound one, or the end, has followed it.
+  bool has_dropped_steps() const { return passed_over_ > 0 && noticed_ && noticed_->is_loss; }
+
+  // Starts the count of dropped steps afresh.
+  Trip dropped_steps() {
+    return {.symptom = "no-update",
+            .site = noticed_->site,
+            .suspects = noticed_->suspects,
+            .repeats = std::exchange(passed_over_, 0)};
   }
 
   bool is_ruined() const {
@@ -236,15 +252,11 @@ class Checks {
   Answer submit(const Trip& trip) {
     std::vector<std::string> names;
     for (const auto& [owner, own] : weight_norms_) names.insert(names.end(), own.names.begin(), own.names.end());
-    const auto answer = run_.submit(trip, *tape_, names);
-    has_continued_ |= answer != Answer::kSkip && trip.stats;
-    return answer;
+    return run_.submit(trip, *tape_, names);
   }
 
   // For what the run lives through, and may do again in every step.
-  Answer submit_once(const Trip& trip) {
-    return trip.site->is_known.exchange(true) ? run_.repeat(trip.site) : submit(trip);
-  }
+  Answer submit_once(const Trip& trip) { return run_.has_seen(trip) ? run_.repeat(trip) : submit(trip); }
 
   static void restore(const Undo& undo) {
     if (undo.before.defined()) undo.target.copy_(undo.before);
@@ -268,10 +280,9 @@ class Checks {
   std::vector<Held> gradients_;  // the results of the latest `autograd::grad`
   std::optional<Noticed> noticed_;
   std::map<const void*, Layers> weight_norms_;  // by optimizer
-  bool is_reported_ = false;                    // the fault on this tape is known already
+  bool is_reported_ = false;                    // the value of the latest forward pass is known already
   int passed_over_ = 0;                         // non-finite losses since the last update
-  bool has_recovered_ = false;
-  bool has_continued_ = false;
+  bool has_continued_ = false;                  // a non-finite value was let through to the weights
 };
 
 }  // namespace whynan

@@ -194,14 +194,15 @@ at::Tensor watch_step(const char* name, torch::optim::Optimizer* optimizer, Clos
   return loss;
 }
 
-// Returns whether the program ends on a non-finite value, or has left one in a result.
+// Returns whether the program ends on a non-finite value.
 bool finish(bool has_failed) {
   bool is_to_blame = false;
   if (this_recorder && !paused) {
     quietly("checking the last step", [&] {
       // An exception that nothing catches does not unwind the stack, so its op never ends.
       if (outermost && std::current_exception()) this_recorder->rejected();
-      is_to_blame = this_recorder->checks.at_end(has_failed) || (!has_failed && run->has_failed());
+      is_to_blame = this_recorder->checks.at_end(has_failed);
+      if (!is_to_blame && !has_failed) run->finish();
     });
   }
   return is_to_blame;

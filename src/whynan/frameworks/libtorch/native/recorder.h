@@ -27,6 +27,7 @@ class Recorder {
     exceptions_ = std::uncaught_exceptions();
     const bool computes = !op.creates && !op.views && !op.reshapes && !op.reads_out && !op.tests;
     const bool uses_weights = computes && any_tensor(given(), [](auto& tensor) { return tensor.requires_grad(); });
+    if (uses_weights) checks.weights_are_used();
     if (in_setup_ && uses_weights && op.written.empty()) leave_setup();
     if (!in_setup_ && !optimizer) follow_hand_update(uses_weights);
 
@@ -185,12 +186,7 @@ class Recorder {
       checks.looked_at(arguments_[0].toTensor(), *site_, /*is_read_out=*/false);
     } else if (op.is_loss && !tape().has_graph && results[0].isTensor()) {
       const auto& loss = results[0].toTensor();
-      if (loss.numel() == 1 && !is_finite(loss))
-        checks.in_evaluation(tape().id_of(loss), *site_, /*from_loss_function=*/true);
-      else
-        site_->was_sound = true;
-    } else if (op.reads_out && !tape().has_graph) {
-      site_->was_sound = true;
+      if (loss.numel() == 1 && !is_finite(loss)) checks.in_evaluation("evaluation", tape().id_of(loss), *site_);
     }
     if (!optimizer && !hand_update_) limit_size(op.reads_out && !is_non_finite_number(results[0]));
   }

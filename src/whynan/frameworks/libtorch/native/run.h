@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <iostream>
+#include <set>
 
 #include "diagnoser.h"
 #include "history.h"
@@ -25,13 +26,11 @@ struct Trip {
   bool can_skip = false;
   bool is_partly_updated = false;  // another optimizer has already stepped on these gradients' backward pass
   bool follows_bad_trial = false;
-  bool from_loss_function = false;
-  bool has_recovered = false;  // the program has skipped a batch before, and trained on
-  int64_t repeats = 1;         // the batches that it stands for
+  int64_t repeats = 1;  // the batches that it stands for
   bool is_ending = false;
 };
 
-enum class Answer { kIgnore, kMetric, kContinue, kSkip, kEnded };
+enum class Answer { kIgnore, kContinue, kSkip, kEnded };
 
 class Run {
  public:
@@ -79,35 +78,33 @@ class Run {
                                 {"can_skip", trip.can_skip},
                                 {"is_partly_updated", trip.is_partly_updated},
                                 {"follows_bad_trial", trip.follows_bad_trial},
-                                {"from_loss_function", trip.from_loss_function},
-                                {"has_recovered", trip.has_recovered},
-                                {"repeats", trip.repeats},
                                 {"history", history_.to_json()},
                                 {"stats", trip.stats ? trip.stats->to_json() : Json()},
                                 {"layers", Json::array(layers)},
                                 {"names", names_in(tape)},
                                 {"tape", file.tape(tape)},
                                 {"tables", file.tables()}});
-      return ask(trip.site, trip.is_ending, std::move(step));
+      return ask(trip, std::move(step));
     }();
     return obey(answer);
   }
 
-  // What was seen at `site` has happened again. With no site, it is a step whose weights were ruined before.
-  Answer repeat(Site* site) {
+  // Notes the trip's symptom and site, and returns whether they have come up together before.
+  bool has_seen(const Trip& trip) {
     std::lock_guard lock(mutex_);
-    return obey(ask(site, /*is_ending=*/false));
+    return !seen_.emplace(trip.symptom, trip.site).second;
   }
 
-  void evaluates_at(Site& site) {
+  // Has the diagnoser count the trip as a repeat of an earlier one, which saves sending the step.
+  Answer repeat(const Trip& trip) {
     std::lock_guard lock(mutex_);
-    evaluation_ = &site;
+    return obey(ask(trip));
   }
 
-  // The program is over. Returns whether what it went on past makes it a failure.
-  bool has_failed() {
+  // The program is over. A diagnoser that it has started may still have notes to print.
+  void finish() {
     std::lock_guard lock(mutex_);
-    return diagnoser_.is_running() && ask(nullptr, /*is_ending=*/true) == "ended";
+    if (diagnoser_.is_running()) ask({.symptom = "finish", .is_ending = true});
   }
 
   std::string name_of(const at::Tensor& tensor) {
@@ -174,11 +171,12 @@ class Run {
     std::filesystem::path path;
   };
 
-  std::string ask(const Site* site, bool is_ending, Json step = {}) {
+  std::string ask(const Trip& trip, Json step = {}) {
     const auto message = Json::object({{"steps", steps.load()},
-                                       {"key", reinterpret_cast<int64_t>(site)},
-                                       {"was_sound", evaluation_ && evaluation_->was_sound.exchange(false)},
-                                       {"is_ending", is_ending},
+                                       {"symptom", trip.symptom},
+                                       {"site", reinterpret_cast<int64_t>(trip.site)},
+                                       {"repeats", trip.repeats},
+                                       {"is_ending", trip.is_ending},
                                        {"step", std::move(step)}});
     std::cout.flush();  // what the program has printed comes before the finding
     std::fflush(nullptr);
@@ -188,7 +186,6 @@ class Run {
   static Answer obey(const std::string& answer) {
     if (answer == "stop") std::_Exit(kFound);
     if (answer == "skip") return Answer::kSkip;
-    if (answer == "metric") return Answer::kMetric;
     return answer == "continue" ? Answer::kContinue : answer == "ended" ? Answer::kEnded : Answer::kIgnore;
   }
 
@@ -206,7 +203,7 @@ class Run {
   std::recursive_mutex mutex_;
   Diagnoser diagnoser_;
   History history_;
-  Site* evaluation_ = nullptr;  // where an evaluation last came out non-finite
+  std::set<std::pair<std::string, const Site*>> seen_;
   std::unordered_map<const c10::TensorImpl*, Name> names_;
   std::chrono::steady_clock::time_point published_at_;
   std::string warning_;

@@ -17,9 +17,6 @@ namespace whynan {
 struct Site {
   std::vector<uintptr_t> addresses;  // the innermost first
   int64_t first_step = 0;
-  std::atomic<bool> is_metric = false;  // what is read out here may be NaN
-  std::atomic<bool> is_known = false;   // what fails here has been diagnosed, and is only counted from now on
-  std::atomic<bool> was_sound = false;  // a finite result has come from here since the diagnoser was last told
 };
 
 // Unwinding costs as much as a small op. So each stack is unwound once, and is known again by finding the same return

@@ -4,7 +4,7 @@
 
 namespace whynan {
 
-// While it lives, the first NaN ends the program with a finding on stderr and exit status 3.
+// While it lives, findings go to stderr. A NaN that is about to reach the weights ends the program with status 3.
 class Guard {
  public:
   Guard();
