@@ -1,5 +1,6 @@
 """`[tool.whynan]` in pyproject.toml."""
 
+import os
 import re
 
 import pytest
@@ -30,6 +31,48 @@ def test_the_nearest_table_counts_and_its_paths_start_from_its_folder(write, tmp
     (tmp_path / "lib/pyproject.toml").write_text('[project]\ndependencies = ["whynan"]')
     monkeypatch.chdir(tmp_path / "lib")
     assert settings.options() == Options(max_failures=3, project=(str(tmp_path / "lib"),))
+
+
+@pytest.fixture
+def strangers(write, tmp_path, monkeypatch):
+    """Work in a folder below a pyproject.toml that another user owns."""
+    if not hasattr(os, "geteuid"):
+        pytest.skip("needs files that have owners")
+    write("[tool.whynan]\nstrict = true")
+    path = tmp_path / "pyproject.toml"
+    if os.geteuid() == 0:
+        os.chown(path, 4321, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+    (tmp_path / "mine").mkdir()
+    monkeypatch.chdir(tmp_path / "mine")
+    monkeypatch.delenv("SUDO_UID", raising=False)
+    return path
+
+
+def test_another_users_table_is_passed_over_and_that_is_said_once(strangers, capsys):
+    assert settings.options() == settings.options() == Options()
+    assert capsys.readouterr().err == (
+        f"whynan: [tool.whynan] in {strangers} is not used, as the file belongs to another user. "
+        f"If you trust it, set WHYNAN_TRUST={strangers.parent}\n"
+    )
+
+
+@pytest.mark.parametrize("text", ["[tool.other]", "[tool.whynan"])
+def test_another_users_file_with_no_sound_table_is_passed_over_in_silence(strangers, text, capsys):
+    strangers.write_text(text)
+    assert (settings.options(), capsys.readouterr().err) == (Options(), "")
+
+
+def test_another_users_table_counts_once_its_folder_is_trusted(strangers, monkeypatch):
+    monkeypatch.setenv("WHYNAN_TRUST", os.pathsep.join(["/elsewhere", f"{strangers.parent}/"]))
+    assert settings.options().strict
+
+
+def test_under_sudo_the_callers_table_counts(strangers, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setenv("SUDO_UID", str(strangers.stat().st_uid))
+    assert settings.options().strict
 
 
 def test_a_file_saved_on_windows_reads_the_same(write):

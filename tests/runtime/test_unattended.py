@@ -27,8 +27,8 @@ OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DI
 def test_a_function_gets_each_finding_once(tmp_path):
     received = []
     watched = watch_script(tmp_path, program(FAULT.replace("i != 3", "i < 3")), on_nan="skip", send_to=received.append)
-    assert received == watched.findings
-    assert received[0].count == 3
+    assert [finding.origin for finding in received] == [watched.finding.origin]
+    assert watched.finding.count == 3
 
 
 def test_a_function_that_fails_does_not_end_the_run(tmp_path):
@@ -64,7 +64,7 @@ def test_tensorboard_gets_the_finding(library, tmp_path):
     code = program(f"{WRITERS[library]}\nwriter = make('events')\n{FAULT}")
     finding = watch_script(tmp_path, code, send_to="tensorboard").finding
     (events,) = (tmp_path / "events").iterdir()
-    assert finding.title.encode() in events.read_bytes()
+    assert f"error[{finding.cause}]: log made".encode() in events.read_bytes()
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_weights_and_biases_gets_the_finding(tmp_path):
     script = write_script(tmp_path, "import wandb\nwandb.init()" + NUMPY_FAULT)
     outcome = whynan_run(["--send-to", "wandb", script], tmp_path, OFFLINE | {"HOME": str(tmp_path)})
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert f"whynan: {outcome.finding['title']}"[:64].encode() in log.read_bytes()
+    assert b"whynan: log made" in log.read_bytes()
     assert outcome.report["warnings"] == []
 
 
@@ -84,7 +84,7 @@ def test_mlflow_gets_the_finding(tmp_path):
     local = {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
     outcome = whynan_run(["--send-to", "mlflow", script], tmp_path, OFFLINE | local)
     (text,) = tmp_path.glob("mlruns/*/*/artifacts/whynan/finding-1.txt")
-    assert outcome.finding["title"] in text.read_text(encoding="utf-8")
+    assert f"[{outcome.finding['cause']}]: log made" in text.read_text(encoding="utf-8")
 
 
 RESUMABLE = """

@@ -28,9 +28,10 @@ class ProgramCommand(click.Command):
 
 
 def report_path(name: str | None, target: list[str]) -> Path | None:
+    """Check a path for a report before the program starts. `target` is the program and its arguments."""
     if name is None:
         return None
-    from whynan.reports.storage import check_writable
+    from whynan.reports.files import check_writable
 
     path = Path(name)
     check_writable(path)
@@ -40,6 +41,7 @@ def report_path(name: str | None, target: list[str]) -> Path | None:
 
 
 def program_of(target: list[str], verb: str) -> list[str]:
+    """The command for `script.py ARGS`, `-m module ARGS` or `-- COMMAND ARGS`."""
     first = target[0]
     if first == "--":
         return target[1:]

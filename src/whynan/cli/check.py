@@ -40,7 +40,7 @@ def command(ctx: click.Context, /, steps: int, search_seconds: int, data_seconds
 
     Each hazard has a witness, which is a change to the batch or the weights with which a step was run and did fail.
     In place of a script, name safetensors or PyTorch checkpoints to look through their tensors.
-    Exits with 3 if there is a hazard or a finding. Exemptions come from [tool.whynan] in pyproject.toml.
+    Exits with 3 if there is a hazard, an error or a warning. Exemptions come from [tool.whynan] in pyproject.toml.
     """
     from whynan.launch.checkpoints import is_checkpoint
     from whynan.launch.process import exit_like
@@ -62,12 +62,12 @@ def command(ctx: click.Context, /, steps: int, search_seconds: int, data_seconds
 
 
 def _check_files(paths: list[Path], json_path: Path | None, html_path: Path | None) -> int:
-    from whynan.cli._saving import save
     from whynan.launch.checkpoints import check
     from whynan.reports.live import LivePrinter
+    from whynan.reports.storage import save_report
     from whynan.runtime.run import FOUND
 
     report = check(paths)
     LivePrinter(sys.stderr).close(report)
-    save(report, json_path, html_path)
+    save_report(report, json_path, html_path)
     return FOUND if report.hazards else 0

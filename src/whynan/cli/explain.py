@@ -25,10 +25,10 @@ def command(subject: str, json_path: Path | None) -> None:
     Exits with 0 when something matched, 1 when nothing did, and 2 when the log cannot be read.
     """
     from whynan import causes
-    from whynan.reports import storage
+    from whynan.reports import files, storage
 
     if json_path:
-        storage.check_writable(json_path)
+        files.check_writable(json_path)
         if os.path.isfile(subject) and json_path.exists() and json_path.samefile(subject):
             raise InputError(f"--json {json_path} would overwrite the log")
     cause = subject.lower().replace("_", "-")

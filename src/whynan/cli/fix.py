@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
+import shlex
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from whynan.model.errors import InputError
+from whynan.model.finding import Finding, Fix, Report
+from whynan.reports import private, storage
+from whynan.reports.text import printable
 
 NO_PATCH = 1
 FAILED_ITS_TEST = 3
@@ -15,6 +22,7 @@ FAILED_ITS_TEST = 3
 
 @click.command("fix", short_help="Show, test or apply the patch of a saved report.")
 @click.argument("path", metavar="REPORT.json", type=Path)
+@click.argument("program", metavar="[-- COMMAND...]", nargs=-1)
 @click.option("--apply", "applies", is_flag=True, help="Change the file, unless it has changed since the run.")
 @click.option("--test", "tests", is_flag=True, help="First run the patched program, in a copy of this folder.")
 @click.option(
@@ -23,71 +31,96 @@ FAILED_ITS_TEST = 3
     metavar="N",
     help="End the test soon after N steps. By default, twice as many as the run had, and at least 100 more.",
 )
-def command(path: Path, applies: bool, tests: bool, steps: int | None) -> None:
+def command(path: Path, program: tuple[str, ...], applies: bool, tests: bool, steps: int | None) -> None:
     """Print the first verified patch of a report that `whynan run` or `whynan check` saved, as a unified diff.
 
     Run it in the folder where the program was started. It exits with 1 if the report has no verified patch, and with
-    3 if the patch fails --test.
+    3 if the patch fails --test. That runs the report's command, or COMMAND, which is needed where a secret was masked.
     """
-    import shlex
+    from whynan.runtime import settings
+    from whynan.source import ownership
 
-    from whynan.reports import storage
-
-    if steps and not tests:
-        raise click.UsageError("--steps is only for --test")
+    if not tests and (steps or program):
+        raise click.UsageError(f"{'--steps' if steps else 'a command after the report'} is only for --test")
     report = storage.read_report(path)
-    findings = [*report.findings, *report.hazards]
-    fixes = [(finding, fix) for finding in findings for fix in finding.fixes if not fix.failed]
-    finding, fix = next(((finding, fix) for finding, fix in fixes if fix.verified and fix.patch), (None, None))
-    if finding is None or fix is None or fix.patch is None:
-        _say("This report has no verified patch." if findings else "This report has no finding, so nothing to fix.")
-        for _, advice in fixes:
-            _say(f"help: {advice.title}")
-        raise SystemExit(NO_PATCH)
-    if applies or tests:
-        from whynan.runtime import settings
-        from whynan.source import ownership
-
+    finding, fix, patch = _first_patch(report)
+    if applies or tests or private.MASK in patch:  # the file holds the secrets that a patch needs to apply
         options = settings.options_from({key: value for key, value in settings.resolve().items() if key != "capsule"})
         ownership.set_project(options.project)
-        name, target, patched = _patched(fix.patch, fix.file_hashes)
+        edit = _edit_for(patch, fix.file_hashes)
+        patch = edit.patch
     if tests:
         from whynan.launch.retest import retest
 
-        _say(f"Testing the patch in a copy of this folder: {shlex.join(report.command)}")
-        passed, summary = retest(report, finding, target, patched, options, steps)
+        report = dataclasses.replace(report, command=list(program) or _stored_command(report, path))
+        _say(f"Testing the patch in a copy of this folder: {shlex.join(private.mask_command(report.command))}")
+        passed, summary = retest(report, finding, edit.target, edit.new, options, steps)
         _say(f"test {'passed' if passed else 'failed'}: {summary}.")
         if not passed:
             _say("Nothing was changed.")
             raise SystemExit(FAILED_ITS_TEST)
     if applies:
-        _write(name, target, _patched(fix.patch, fix.file_hashes)[2])  # it may have been edited during the test
-    _say(f"fix: {fix.title} (tested on the failing step: {fix.evidence})")
-    if fix.caveat:
-        _say(f"but: {fix.caveat}")
-    _print(fix.patch)
-    _say(f"Changed {name}." if applies else "Add --apply to make this change.")
+        _apply(_edit_for(patch, fix.file_hashes))  # the file may have been edited during the test
+    _show(fix, patch)
+    _say(f"Changed {edit.name}." if applies else "Add --apply to make this change.")
+
+
+def _first_patch(report: Report) -> tuple[Finding, Fix, str]:
+    """The first verified patch. With none, print the advice and exit.
+
+    A note is passed over where there is something graver, as its patch would be taken for the cure of that.
+    """
+    findings = [*report.findings, *report.hazards]
+    findings = [finding for finding in findings if finding.level != "note"] or findings
+    fixes = [(finding, fix) for finding in findings for fix in finding.fixes if not fix.failed]
+    for finding, fix in fixes:
+        if fix.verified and fix.patch:
+            return finding, fix, fix.patch
+    _say("This report has no verified patch." if findings else "This report has no finding, so nothing to fix.")
+    for _, advice in fixes:
+        _say(f"help: {advice.title}")
+    raise SystemExit(NO_PATCH)
+
+
+def _stored_command(report: Report, path: Path) -> list[str]:
+    """The report's command, if it can be run as it stands."""
+    again = f"whynan fix {shlex.quote(str(path))} --test --"
+    if not report.command:
+        raise InputError(f"this report names no command to run. Give one: {again} python train.py")
+    if any(private.MASK in word for word in report.command):
+        raise InputError(
+            f"a secret in this report's command was masked, so it cannot be run. Give the command, with the secret "
+            f"in the place of the stars: {again} {shlex.join(report.command)}"
+        )
+    return report.command
 
 
 def _say(text: str) -> None:
-    from whynan.reports.text import printable
-
     click.echo(printable(text), err=True)
 
 
-def _print(patch: str) -> None:
-    from whynan.reports.text import printable
-
+def _show(fix: Fix, patch: str) -> None:
+    _say(f"fix: {fix.title} (tested on the failing step: {fix.evidence})")
+    if fix.caveat:
+        _say(f"but: {fix.caveat}")
     if sys.stdout.isatty():
         click.echo("\n".join(printable(row.rstrip("\r")) for row in patch.rstrip("\n").split("\n")))
     else:  # byte for byte, for `git apply`
         click.echo(patch.encode("utf-8", "backslashreplace"), nl=False)
 
 
-def _patched(patch: str, hashes: dict[str, str]) -> tuple[str, Path, bytes]:
-    """The file's name in the patch, its path, and its new contents."""
-    import hashlib
+class _Edit(NamedTuple):
+    """What a patch does to its file."""
 
+    name: str  # as the patch has it
+    target: Path
+    patch: str  # with any masked secret put back
+    old: bytes
+    new: bytes
+
+
+def _edit_for(patch: str, hashes: dict[str, str]) -> _Edit:
+    """Apply the patch in memory. The file must be in the user's project, and be as it was during the run."""
     from whynan.fixes import diffs
     from whynan.fixes.script import encoding_of
     from whynan.source.ownership import may_patch
@@ -99,27 +132,32 @@ def _patched(patch: str, hashes: dict[str, str]) -> tuple[str, Path, bytes]:
     if not target.is_file():
         raise InputError(f"there is no {name} here. Run this in the folder where the program was started")
     try:
-        content = target.read_bytes()
-        if hashlib.sha256(content).hexdigest() != hashes.get(name):
+        old = target.read_bytes()
+        if hashlib.sha256(old).hexdigest() != hashes.get(name):
             raise InputError(f"{name} has changed since the run, so the patch was not applied")
-        encoding = encoding_of(content)
-        return name, target, diffs.applied(patch, content.decode(encoding)).encode(encoding)
+        encoding = encoding_of(old)
+        text = old.decode(encoding)
+        patch = private.unmask(patch, text)
+        return _Edit(name, target, patch, old, diffs.applied(patch, text).encode(encoding))
     except OSError as error:
         raise InputError(f"cannot change {name}: {error.strerror}") from None
     except (SyntaxError, UnicodeError):
         raise InputError(f"the patch is damaged: it does not fit the encoding of {name}") from None
 
 
-def _write(name: str, target: Path, content: bytes) -> None:
-    import shutil
-    import tempfile
-
+def _apply(edit: _Edit) -> None:
+    """Write into the file itself, so that it keeps its owner, its mode and its links."""
     try:
-        target.open("ab").close()  # replacing a file would get round its being read-only
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".whynan") as folder:
-            scratch = Path(folder, target.name)
-            scratch.write_bytes(content)
-            shutil.copymode(target, scratch)
-            scratch.replace(target)
+        try:
+            _overwrite(edit.target, edit.new)
+        except BaseException:
+            _overwrite(edit.target, edit.old)  # this needs no new room, so it works on a full disk
+            raise
     except OSError as error:
-        raise InputError(f"cannot change {name}: {error.strerror}") from None
+        raise InputError(f"cannot change {edit.name}: {error.strerror}") from None
+
+
+def _overwrite(target: Path, content: bytes) -> None:
+    with target.open("r+b") as file:
+        file.write(content)
+        file.truncate()

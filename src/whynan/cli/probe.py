@@ -56,12 +56,12 @@ def command(
     """
     from whynan.kernels.probe import display, plan, sweep
     from whynan.model.errors import InputError
-    from whynan.reports import storage
+    from whynan.reports import files, storage
 
     if not timeout > 0:
         raise InputError("--timeout must be a number of seconds")
     if json_path:
-        storage.check_writable(json_path)
+        files.check_writable(json_path)
     budget = None if full else plan.DEFAULT_BUDGET_S
     request = plan.Request(device, list(ops), full, eager_only, keep_nans, timeout, budget)
     try:

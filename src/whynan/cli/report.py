@@ -16,22 +16,21 @@ from whynan.model.errors import InputError
 @click.option("--json", "json_path", type=Path, metavar="PATH", help="Write the report, merged if there are several.")
 def command(paths: tuple[Path, ...], html_path: Path | None, json_path: Path | None) -> None:
     """Show a report that `whynan run --json` saved. Several, such as one from each machine of a job, are merged."""
-    from whynan.cli._saving import save
     from whynan.launch.merge import merge
-    from whynan.reports import storage
+    from whynan.reports import files, storage
     from whynan.reports.terminal import print_report
 
     inputs = {path.resolve(): path for path in paths}
     reports = [storage.read_report(path) for path in inputs.values()]
     for path in filter(None, (html_path, json_path)):
-        storage.check_writable(path)
+        files.check_writable(path)
         if path.resolve() in inputs:
             raise InputError(f"cannot write {path}: it is one of the reports to read")
     if html_path and json_path and html_path.resolve() == json_path.resolve():
         raise InputError(f"--html and --json both name {html_path}")
 
     report = reports[0] if len(reports) == 1 else merge(reports)
-    save(report, json_path, html_path)
+    storage.save_report(report, json_path, html_path)
     if not (report.findings or report.watched or report.warnings or report.coverage):
         click.echo("Nothing was watched in this run.")
     print_report(report, sys.stdout)

@@ -30,7 +30,7 @@ from whynan.model.options import DEFAULT_MAX_FAILURES, DEFAULT_TIME_LIMIT_S, POL
 )
 @click.option("--keep-nans/--no-keep-nans", default=None, help="Make kernels that lose a NaN pass it on.")
 @click.option("--pdb/--no-pdb", default=None, help="Open a debugger with the guilty operands.")
-@click.option("--strict/--no-strict", default=None, help="Exit with 2 if the program cannot be watched.")
+@click.option("--strict/--no-strict", default=None, help="Exit with 3 on any finding, and 2 if nothing was watched.")
 @click.pass_context
 def command(ctx: click.Context, /, **given: object) -> None:
     """Watch a program, and diagnose its first NaN.

@@ -13,7 +13,7 @@ from whynan.model.errors import InputError
 from whynan.model.finding import Coverage, Report
 from whynan.model.framework import FRAMEWORKS
 from whynan.reports.live import LivePrinter
-from whynan.reports.storage import read_report, write_atomically, write_json
+from whynan.reports.storage import read_report, save_report
 from whynan.runtime.run import FOUND
 
 _NOT_WATCHED = 2
@@ -24,6 +24,8 @@ _NOTHING_WATCHED = (
 
 
 class Collector:
+    """Each watched process keeps its report in the `spool` folder. This merges them, again and again."""
+
     def __init__(
         self, command: list[str], spool: Path, json_path: Path | None, html_path: Path | None, is_check: bool = False
     ) -> None:
@@ -50,7 +52,10 @@ class Collector:
             report.warnings.append(_describe_signal(-status))
         elif not report.watched and not report.warnings:
             report.warnings.append(_NOTHING_WATCHED)
-        report.failed = strict and bool(report.findings) and not report.stopped
+        if report.coverage:  # a check looks for faults, and a value that the program swallows is none
+            report.failed = not report.stopped and any(finding.level != "note" for finding in report.findings)
+        else:
+            report.failed = not report.stopped and strict and bool(report.findings)
         self._save(report)
         self._printer.close(report)
         if report.ends_in_failure:
@@ -89,14 +94,9 @@ class Collector:
     def _save(self, report: Report) -> None:
         self._saved_items = len(report.findings) + len(report.alerts)
         try:
-            if self._json_path:
-                write_json(self._json_path, report)
-            if self._html_path:
-                from whynan.reports.html import render
-
-                write_atomically(self._html_path, render(report))
-        except OSError as error:
-            report.warnings.append(f"the report could not be saved: {error.strerror}")
+            save_report(report, self._json_path, self._html_path)
+        except InputError as error:
+            report.warnings.append(str(error))
 
 
 def _describe_signal(number: int) -> str:

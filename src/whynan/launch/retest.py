@@ -30,8 +30,7 @@ class Retest(NamedTuple):
 def retest(
     report: Report, finding: Finding, target: Path, patched: bytes, options: Options, steps: int | None
 ) -> Retest:
-    if not report.command:
-        raise InputError("this report names no command to run. Make one with: whynan run --json report.json ...")
+    """Run `report.command` with `patched` as the contents of `target`, and say whether that cured the finding."""
     limit, start = steps or max(2 * report.steps, report.steps + _EXTRA_STEPS), Path.cwd()
     packages = [up for up in target.parents if (up / "__init__.py").is_file()]
     home = packages[-1] if packages else target.parent  # what must be copied for the file to be imported
@@ -56,15 +55,16 @@ def _judge(new: Report, old: Report, finding: Finding, limit: int) -> Retest:
     from whynan.analysis.numbers import show
     from whynan.fixes.steadiness import ceiling, losses_before
 
-    if new.findings:
-        step = new.findings[0].step
-        return Retest(False, f"the patched program fails too, in step {new.steps if step is None else step}")
+    if failure := next((other for other in new.findings if _counts_against(other, finding)), None):
+        step = new.steps if failure.step is None else failure.step
+        return Retest(False, f"the patched program fails too, in step {step}")
     if new.exit_status and new.steps < limit:
         return Retest(False, f"the patched program ended with status {new.exit_status} after {new.steps} steps")
     if not new.watched or new.steps < old.steps:
         return Retest(False, f"the patched program got only {new.steps} steps far, and it failed after {old.steps}")
     losses, reached = losses_before(finding), "to its end" if new.steps < limit else "until it was stopped"
-    summary = f"the patched program ran {new.steps} steps, {reached}, with no finding. It had failed after {old.steps}"
+    found = "only notes" if new.findings else "no finding"
+    summary = f"the patched program ran {new.steps} steps, {reached}, with {found}. It had failed after {old.steps}"
     if new.loss is None:
         return Retest(True, summary)
     if losses and not new.loss <= ceiling(losses):
@@ -74,6 +74,11 @@ def _judge(new: Report, old: Report, finding: Finding, limit: int) -> Retest:
     return Retest(
         True, f"{summary}. Its loss ended near {show(new.loss)}" + (f", from {show(losses[-1])}" if losses else "")
     )
+
+
+def _counts_against(new: Finding, patched: Finding) -> bool:
+    """Whether a finding of the patched program fails the test. A note only does if the patch was for that note."""
+    return new.level != "note" or (patched.level, patched.cause, patched.op) == (new.level, new.cause, new.op)
 
 
 class _FolderCopy:

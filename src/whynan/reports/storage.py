@@ -7,7 +7,6 @@ import enum
 import functools
 import json
 import math
-import os
 import types
 import typing
 from pathlib import Path
@@ -15,10 +14,12 @@ from typing import Any, TypeVar
 
 from whynan.model.errors import InputError
 from whynan.model.finding import Finding, Report
+from whynan.reports.files import write_atomically
+from whynan.reports.private import masked
 
 SCHEMA = 1
 MAX_REPORT_BYTES = 64 * 2**20
-_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 T = TypeVar("T")
 
@@ -52,70 +53,55 @@ def _decode(kind: Any, data: Any, where: str) -> Any:
         return None if data is None else _decode(arguments[0], data, where)
     if origin is typing.Literal and data in arguments:
         return data
-    if isinstance(kind, enum.EnumMeta) and data in list(kind):
-        return kind(data)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
+        return _decode_fields(kind, data, where)
     if origin is list and isinstance(data, list):
         return [_decode(arguments[0], item, where) for item in data]
     if origin is dict and isinstance(data, dict):
         return {key: _decode(arguments[1], item, where) for key, item in data.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        hints = _hints(kind)
-        if kind is Finding and data.get("action", "stop") != "stop":
-            data = {"level": "warning"} | data
-        for field in dataclasses.fields(kind):
-            if field.default is field.default_factory is dataclasses.MISSING and field.name not in data:
-                raise InputError(f'{where} has no "{field.name}"')
-        return kind(**{key: _decode(hints[key], item, f'"{key}"') for key, item in data.items() if key in hints})
-    if kind is float and isinstance(data, str) and data in _NON_FINITE:
-        return _NON_FINITE[data]
+    return _decode_scalar(kind, data, where)
+
+
+def _decode_fields(kind: type, data: dict[str, Any], where: str) -> Any:
+    if kind is Finding and data.get("action", "stop") != "stop":
+        data = {"level": "warning"} | data  # for a report from before there were levels
+    for field in dataclasses.fields(kind):
+        if field.default is field.default_factory is dataclasses.MISSING and field.name not in data:
+            raise InputError(f'{where} has no "{field.name}"')
+    hints = _hints(kind)
+    return kind(**{key: _decode(hints[key], item, f'"{key}"') for key, item in data.items() if key in hints})
+
+
+def _decode_scalar(kind: Any, data: Any, where: str) -> Any:
     if type(data) is kind or (kind is float and type(data) is int):
         return data
+    if kind is float and data in _NON_FINITE:
+        return float(data)
+    if isinstance(kind, enum.EnumMeta) and data in list(kind):
+        return kind(data)
     raise InputError(f"{where} cannot be {json.dumps(data)[:40]}")
 
 
-def check_writable(path: Path) -> None:
-    """Refuse a path now, rather than after hours of training."""
-    folder = path.absolute().parent
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not folder.is_dir():
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if _is_stream(path):
-        return
-    try:
-        _scratch(path).touch()
-        _scratch(path).unlink()
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """Leave either the old file or the whole new one."""
-    data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
-    if _is_stream(path):
-        path.write_bytes(data)
-        return
-    scratch = _scratch(path)
-    try:
-        scratch.write_bytes(data)
-        scratch.replace(path.resolve())
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def _is_stream(path: Path) -> bool:
-    return path.exists() and not path.is_file()  # renaming over /dev/null or a pipe would destroy it
-
-
-def _scratch(path: Path) -> Path:
-    return path.resolve().with_name(f".{path.name[:100]}.{os.getpid()}.tmp")
-
-
 def write_json(path: Path, item: Any) -> None:
-    write_atomically(path, json.dumps(to_json(item), indent=1, allow_nan=False) + "\n")
+    """Write a report, or another result, with its secrets masked."""
+    write_atomically(path, json.dumps(to_json(masked(item)), indent=1, allow_nan=False) + "\n")
+
+
+def save_report(report: Report, json_path: Path | None, html_path: Path | None) -> None:
+    """Write the report in each form that was asked for."""
+    try:
+        if json_path:
+            write_json(json_path, report)
+        if html_path:
+            from whynan.reports.html import render
+
+            write_atomically(html_path, render(masked(report)))
+    except OSError as error:
+        raise InputError(f"the report could not be saved: {error.strerror}") from None
 
 
 def read_report(path: Path) -> Report:
+    """Read a report of this release or an earlier one. Raises `InputError` for any other file."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_REPORT_BYTES + 1)

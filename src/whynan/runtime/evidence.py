@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable
+from pathlib import Path
 
+from whynan import causes
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.errors import InputError
 from whynan.model.finding import Finding
@@ -14,10 +15,10 @@ from whynan.model.options import Options
 from whynan.model.state import State, WeightState
 from whynan.model.step import Step
 from whynan.model.trace import Trace
+from whynan.reports.files import replacing
 from whynan.source import display_path
 
 _WORTH_SAVING_STEPS = 100
-_NOT_WORTH_RESUMING = ("divergence", "bad-weights", "uninitialized")
 
 
 class Evidence:
@@ -29,13 +30,14 @@ class Evidence:
         self._has_capsule = False
 
     def keep(self, diagnosis: Diagnosis, history: History, options: Options) -> None:
+        """Hold on to the latest diagnosis, where a debugger or a capsule may want it."""
         if self.debugger:
             self._latest = diagnosis
         if options.capsule and not self._has_capsule:
             self._latest_step = diagnosis.trace, copy.deepcopy(history)
 
     def save_capsule(self, finding: Finding, history: History, folder: str) -> None:
-        """Only the first finding gets one."""
+        """Save the step that was diagnosed last. Only the first finding of a run gets a capsule."""
         if self._has_capsule:
             return
         from whynan.reports import capsule
@@ -53,27 +55,29 @@ class Evidence:
             self.debugger(self._latest)
 
     def save_state(self, step: Step, state: State, finding: Finding, path: str | None) -> None:
-        """Keep the hours before a stop, or say that they could be kept."""
-        problem: str | None
-        if state.weights in (WeightState.SPOILED, WeightState.UNKNOWN) or finding.cause in _NOT_WORTH_RESUMING:
+        """Save the weights from before a stop. With no `path`, say in the finding that they could have been saved."""
+        is_spoiled = state.weights in (WeightState.SPOILED, WeightState.UNKNOWN)
+        problem = None
+        if is_spoiled or causes.named(finding.cause).spoils_weights:
             problem = "they are not sound"
-        else:
-            problem = None if step.save else "whynan cannot save them in this kind of program"
-        if path is None:
-            if problem is None and (step.number or 0) >= _WORTH_SAVING_STEPS:
-                finding.set_note("with --save-on-stop PATH,", "whynan saves the weights here, to resume from.")
-            return
-        if step.save and problem is None:
-            scratch = os.path.join(os.path.dirname(path), f".{os.getpid()}.{os.path.basename(path)}")
-            try:
-                if how := step.save(scratch):
-                    os.replace(scratch, path)
-                    finding.saved_state = display_path(path)
-                    finding.set_note("the weights and the optimizer's state are in", f"{finding.saved_state}: {how}.")
-            except (OSError, RuntimeError) as error:  # PyTorch reports a full disk as a RuntimeError
-                problem = getattr(error, "strerror", None) or str(error)[:200]
-            finally:
-                if os.path.exists(scratch):
-                    os.unlink(scratch)
-        if problem:
+        elif step.save is None:
+            problem = "whynan cannot save them in this kind of program"
+        elif path:
+            problem = _save(step.save, path, finding)
+        elif (step.number or 0) >= _WORTH_SAVING_STEPS:
+            finding.set_note("with --save-on-stop PATH,", "whynan saves the weights here, to resume from.")
+        if path and problem:
             self._warn(f"the weights were not saved: {problem}")
+
+
+def _save(save: Callable[[str], str | None], path: str, finding: Finding) -> str | None:
+    """Have the adapter write the file, and name it in the finding. Returns what went wrong, if anything did."""
+    try:
+        with replacing(Path(path)) as scratch:
+            how_to_load = save(str(scratch))
+    except (OSError, RuntimeError) as error:  # PyTorch reports a full disk as a RuntimeError
+        return getattr(error, "strerror", None) or str(error)[:200]
+    if how_to_load:
+        finding.saved_state = display_path(path)
+        finding.set_note("the weights and the optimizer's state are in", f"{finding.saved_state}: {how_to_load}.")
+    return None

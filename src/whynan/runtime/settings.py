@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
+import functools
 import glob
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,6 +17,7 @@ from typing import Any
 
 from whynan.model.errors import InputError
 from whynan.model.options import POLICIES, SPIKE_POLICIES, Destination, Options
+from whynan.reports.files import check_writable
 from whynan.runtime.paths import fill_in
 from whynan.runtime.trackers import TRACKERS
 
@@ -21,7 +25,7 @@ _MAX_BYTES = 2**20
 
 
 def options(**given: Any) -> Options:
-    """An argument that is None was not given."""
+    """The options of a run. An argument that is None was not given."""
     return options_from(resolve(**given))
 
 
@@ -47,12 +51,45 @@ def _nearest_table() -> dict[str, Any]:
     start = Path(os.environ.get("WHYNAN_FOLDER") or Path.cwd())
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
-        if os.path.isfile(path) and (table := _read_table(path)) is not None:
+        if not os.path.isfile(path):
+            continue
+        if not _is_trusted(path):
+            _pass_over(path)
+        elif (table := _read_table(path)) is not None:
             return _checked_table(table, path)
     return {}
 
 
+def _is_trusted(path: Path) -> bool:
+    """Whether the file is the user's own or root's, or lies in a folder that the user has named as trusted.
+
+    Settings can import a module and overwrite files. Anyone may leave some in a shared folder such as /tmp.
+    """
+    if not hasattr(os, "geteuid") or str(path.parent) in map(os.path.realpath, _trusted_folders()):
+        return True
+    user = os.geteuid() or os.environ.get("SUDO_UID")
+    return {str(path.lstat().st_uid), str(path.stat().st_uid)} <= {"0", str(user)}
+
+
+def _trusted_folders() -> Iterable[str]:
+    return filter(None, os.environ.get("WHYNAN_TRUST", "").split(os.pathsep))
+
+
+@functools.cache
+def _pass_over(path: Path) -> None:
+    """Say once that a file's table is not used. Nothing in such a file may stop the run."""
+    from whynan.reports.live import LivePrinter
+
+    with contextlib.suppress(InputError):
+        if _read_table(path) is not None:
+            LivePrinter(sys.stderr).say(
+                f"[tool.whynan] in {path} is not used, as the file belongs to another user. "
+                f"If you trust it, set WHYNAN_TRUST={shlex.quote(str(path.parent))}"
+            )
+
+
 def _read_table(path: Path) -> Any:
+    """What the file has under `tool.whynan`, or None."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
@@ -154,8 +191,6 @@ def _folders(value: Any, folder: Path) -> tuple[str, ...]:
 
 
 def _writable(value: Any, folder: Path) -> str:
-    from whynan.reports.storage import check_writable
-
     path = _output(value, folder)
     try:
         check_writable(Path(path))

@@ -1,6 +1,7 @@
 """Hands findings and alerts to a tracker that the program has set up, or to a function, if the user asks for that.
 
 It imports no tracker and starts no run. It writes text only, so the program's own charts and steps stay as they are.
+What it sends may leave the machine, so that holds no value from the data.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import Any
 from whynan.model.errors import InputError
 from whynan.model.finding import Alert, Finding, Report
 from whynan.model.options import Destination
+from whynan.reports.private import for_tracker
 from whynan.runtime.guard import belongs_to_program
 
 _WANDB_TITLE, _WANDB_TEXT = 64, 4096
@@ -31,13 +33,14 @@ class Trackers:
         self._sent: set[object] = set()
 
     def send_new(self, report: Report, destinations: Sequence[Destination]) -> None:
+        """Send what is new in the report. A finding goes again if it has become graver."""
         items: list[Finding | Alert] = [*report.alerts, *report.findings]
         for item in items:
-            key = id(item), isinstance(item, Finding) and item.action == "stop"
+            key = item.origin, item.level if isinstance(item, Finding) else item.step
             if key not in self._sent:
                 self._sent.add(key)
                 for destination in destinations:
-                    self._send(destination, item, f"{_kind(item)}-{len(self._sent)}")
+                    self._send(destination, for_tracker(item), f"{_kind(item)}-{len(self._sent)}")
 
     def _send(self, destination: Destination, item: Finding | Alert, name: str) -> None:
         called = destination if isinstance(destination, str) else getattr(destination, "__name__", "the callback")
@@ -97,8 +100,10 @@ def _to_wandb(item: Finding | Alert, name: str) -> bool:
     run = getattr(sys.modules.get("wandb"), "run", None)
     if run is not None:
         run.summary[f"whynan/{name}"] = as_text(item)
-        level = "ERROR" if isinstance(item, Finding) else "WARN"
-        run.alert(f"whynan: {item.title}"[:_WANDB_TITLE], as_text(item)[:_WANDB_TEXT], level, wait_duration=0)
+        level = item.level if isinstance(item, Finding) else "warning"
+        if level != "note":  # an alert of theirs sends mail
+            title, text = f"whynan: {item.title}"[:_WANDB_TITLE], as_text(item)[:_WANDB_TEXT]
+            run.alert(title, text, "ERROR" if level == "error" else "WARN", wait_duration=0)
     return run is not None
 
 

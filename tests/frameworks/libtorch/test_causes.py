@@ -41,7 +41,12 @@ FAULTS = [
     ("gives_up_on_a_bad_loss", "divide-by-zero", "forward", 4, "zero_norm"),
     ("later_closure_call_fails", "out-of-domain", "forward", 0, None),
 ]
-HARM_NO_WEIGHT = ("no_positive_samples", "validation_loss", "validation_skips_every_batch")
+LEVELS = {
+    "no_positive_samples": "warning",
+    "validation_loss": "note",
+    "validation_skips_every_batch": "note",
+    "gives_up_on_a_bad_loss": "note",
+}
 
 
 @pytest.mark.parametrize(("name", "cause", "phase", "step", "mark"), FAULTS, ids=[fault[0] for fault in FAULTS])
@@ -52,15 +57,28 @@ def test_the_fault_is_blamed_on_its_line(watch, scenarios, line_of, name, cause,
     assert phase in (None, finding.phase)
     assert step in (None, finding.step)
     assert (finding.framework, report.warnings) == ("libtorch", [])
-    assert (report.stopped, report.failed) == (name not in HARM_NO_WEIGHT, name in HARM_NO_WEIGHT)
+    assert (finding.level, report.stopped) == (LEVELS.get(name, "error"), name not in LEVELS)
 
 
-@pytest.mark.parametrize(("name", "count"), [("validation_goes_on", 3), ("only_the_loss_is_infinite", 2)])
-def test_a_value_that_reaches_nothing_lasting_fails_the_run_at_its_end(watch, scenarios, tmp_path, name, count):
+@pytest.mark.parametrize(
+    ("name", "level", "cause", "count", "steps"),
+    [
+        ("only_the_loss_is_infinite", "warning", "log-of-zero", 2, 5),
+        ("validation_goes_on", "note", "log-of-zero", 3, 6),
+        ("validation_skips_every_batch", "note", "log-of-zero", 4, 3),
+        ("healthy_validation_skips_a_batch", "note", "log-of-zero", 1, 3),
+        ("healthy_skips_its_own_bad_batch", "note", "divide-by-zero", 1, 8),
+        ("healthy_skips_its_last_batch", "note", "divide-by-zero", 1, 4),
+        ("healthy_with_harmless_values", "note", "divide-by-zero", 3, 30),  # the recall of an absent class
+    ],
+)
+def test_a_value_that_reaches_nothing_lasting_leaves_the_run_as_it_is(
+    watch, scenarios, tmp_path, name, level, cause, count, steps
+):
     watched = watch(scenarios, name)
-    assert watched.stdout == execute([scenarios, name], tmp_path).stdout
-    assert [(finding.cause, finding.count) for finding in watched.report.findings] == [("log-of-zero", count)]
-    assert (watched.report.failed, watched.report.stopped) == (True, False)
+    assert (watched.status, watched.stdout) == (0, execute([scenarios, name], tmp_path).stdout)
+    assert [(found.level, found.cause, found.count) for found in watched.report.findings] == [(level, cause, count)]
+    assert (watched.report.stopped, watched.report.steps, watched.report.warnings) == (False, steps, [])
 
 
 @pytest.mark.parametrize(
@@ -92,11 +110,7 @@ def test_weights_are_named_by_their_path(watch, scenarios):
 @pytest.mark.parametrize(
     ("name", "steps"),
     [
-        ("healthy_with_harmless_values", 30),
-        ("healthy_skips_its_own_bad_batch", 8),
         ("healthy_cleans_its_gradients", 9),
-        ("healthy_validation_skips_a_batch", 3),
-        ("healthy_skips_its_last_batch", 4),
         ("healthy_line_search", 3),
         ("healthy_exempt_line", 6),
     ],
@@ -110,7 +124,8 @@ def test_a_healthy_run_is_left_as_it_is(watch, scenarios, tmp_path, name, steps)
 
 def test_an_unrelated_abort_is_not_blamed_on_a_harmless_nan(watch, scenarios):
     watched = watch(scenarios, "unrelated_abort")
-    assert (watched.status, watched.report.findings) == (-signal.SIGABRT, [])
+    assert (watched.status, watched.report.stopped) == (-signal.SIGABRT, False)
+    assert [finding.level for finding in watched.report.findings] == ["note"]
 
 
 def test_skip_drops_the_step_and_puts_the_running_statistics_back(watch, scenarios):

@@ -28,15 +28,16 @@ def test_an_assert_ends_in_a_finding_and_status_3(scenarios, line_of, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
 
 
-def test_an_unnoticed_evaluation_runs_to_its_end_and_gives_status_3(scenarios, tmp_path):
+def test_an_unnoticed_evaluation_runs_to_its_end_and_gets_a_note(scenarios, tmp_path):
     outcome = whynan_run(["--", str(scenarios), "validation_goes_on"], tmp_path)
-    assert (outcome.status, outcome.report["exit_status"], outcome.stdout.count("validation")) == (3, 0, 3)
-    assert outcome.stderr.count("[log-of-zero]") == 1
+    assert (outcome.status, outcome.report["exit_status"], outcome.stdout.count("validation")) == (0, 0, 3)
+    assert outcome.stderr.count("whynan: note: ") == outcome.stderr.count("log-of-zero; 3 times") == 1
 
 
 def test_a_segfault_stays_one(scenarios, tmp_path):
     outcome = whynan_run(["--", str(scenarios), "segfault"], tmp_path)
-    assert (outcome.status, outcome.report["findings"]) == (-signal.SIGSEGV, [])
+    assert (outcome.status, outcome.report["stopped"]) == (-signal.SIGSEGV, False)
+    assert [finding["level"] for finding in outcome.report["findings"]] == ["note"]  # for a metric of 0 / 0
     assert "ended by signal 11" in outcome.stderr
 
 

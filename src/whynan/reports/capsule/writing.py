@@ -18,6 +18,8 @@ from whynan.model.history import History
 from whynan.model.trace import ReplayError, Tensor, Trace, Value
 from whynan.model.version import __version__
 from whynan.reports.capsule.folder import FORMAT, MANIFEST, TENSORS, VERSION, Manifest, Stored, check_destination
+from whynan.reports.files import copy_access
+from whynan.reports.private import masked
 from whynan.reports.storage import to_json
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ _LIBRARIES = ("numpy", "torch", "tensorflow", "keras", "jax")
 
 
 def save(folder: str, finding: Finding, trace: Trace | None, history: History) -> None:
+    """Write the step's capsule. One that it replaces passes its permissions on."""
     destination = Path(folder).resolve()
     check_destination(destination)
     versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if sys.modules.get(name)}
@@ -74,12 +77,14 @@ def _write(destination: Path, manifest: Manifest, tensors: dict[str, Any]) -> No
     with tempfile.TemporaryDirectory(prefix=".whynan-", dir=destination.parent) as scratch:
         new = Path(scratch, "new")
         new.mkdir()
-        (new / MANIFEST).write_text(json.dumps(to_json(manifest), allow_nan=False), encoding="utf-8")
+        (new / MANIFEST).write_text(json.dumps(masked(to_json(manifest)), allow_nan=False), encoding="utf-8")
         try:
             save_file(tensors, new / TENSORS)
         except SafetensorError as error:
             raise InputError(str(error)) from None
         shutil.copymode(new / MANIFEST, new / TENSORS)
+        for name in (MANIFEST, TENSORS, "."):
+            copy_access(destination / name, new / name)
         if destination.exists():
             os.replace(destination, Path(scratch, "old"))
         os.replace(new, destination)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from whynan.frameworks.libtorch.lines import CallPlace, Lines
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import Finding
+from whynan.model.finding import UNKNOWN, Finding
 from whynan.model.history import History, StepStats
 from whynan.model.trace import ReplayError, Trace
 
@@ -75,4 +75,4 @@ class SentStep:
 def _diagnose_birth(failure: Failure) -> Finding:
     from whynan.runtime.pipeline import examine
 
-    return examine(failure.trace, Finding("unknown", "", step=failure.tape.step), History(), with_fixes=False).finding
+    return examine(failure.trace, Finding(UNKNOWN, "", step=failure.tape.step), History(), with_fixes=False).finding
