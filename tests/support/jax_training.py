@@ -19,7 +19,19 @@ def blame(cause, phase=None, step=None, marked=True):
     """Watch the block, and expect a finding on a line that ends in `# ORIGIN`. Yields a list that will hold it."""
     with pytest.raises(whynan.NonFiniteError) as raised, whynan.watch() as run:
         yield run.findings
-    finding = raised.value.finding
+    _assert_names(raised.value.finding, cause, phase, step, marked)
+
+
+@contextlib.contextmanager
+def passed(level, cause, phase=None, step=None, marked=True):
+    """As `blame`, for one warning or note that the block goes on past."""
+    with whynan.watch() as run:
+        yield run.findings
+    assert [finding.level for finding in run.findings] == [level]
+    _assert_names(run.findings[0], cause, phase, step, marked)
+
+
+def _assert_names(finding, cause, phase, step, marked):
     assert finding.cause == cause
     assert phase is None or (finding.phase, finding.step) == (phase, step)
     assert not marked or finding.location.source.endswith("# ORIGIN")

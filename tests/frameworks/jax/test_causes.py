@@ -291,9 +291,9 @@ def test_a_sound_loss_on_other_data_does_not_excuse_an_evaluation():
         return jnp.mean((x @ p["w"]) ** 2)
 
     evaluate = jax.jit(lambda p, x, held_out: (sound_loss(p, x), jnp.abs(held_out @ p["w"]).mean()))
-    with pytest.raises(whynan.NonFiniteError) as raised, whynan.watch():
+    with whynan.watch() as run:
         evaluate(STYLES["jit"](sound_loss, batches()), batches()[0], batches(np.nan)[BAD_STEP])
-    assert raised.value.finding.cause == "bad-input"
+    assert [(finding.level, finding.cause) for finding in run.findings] == [("note", "bad-input")]
 
 
 @pytest.mark.parametrize("style", ["jit", "donated", "eager"])

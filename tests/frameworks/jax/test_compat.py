@@ -13,7 +13,9 @@ from whynan.runtime.adapter import Adapter
 
 
 def tap(adapter, calls, before_donation=lambda *_: None):
-    compat.tap(adapter, SimpleNamespace(on_call=lambda *call: calls.append(call[:3]), before_donation=before_donation))
+    listener = SimpleNamespace(before_donation=before_donation, before_read=lambda _: None)
+    listener.on_call = lambda *call: calls.append(call[:3])
+    compat.tap(adapter, listener)
 
 
 @pytest.fixture

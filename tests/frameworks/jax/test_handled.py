@@ -1,8 +1,6 @@
-"""A run is stopped only where that saves something. What the program tests for is its own business.
+"""A run is stopped only where that saves something. What the program throws away gets a note."""
 
-The source is followed by name across the file, so tests that must not affect each other share no function names.
-"""
-
+import functools
 import math
 
 import jax
@@ -13,9 +11,8 @@ import pytest
 import scipy.optimize
 
 import whynan
-from support.jax_training import BAD_STEP, STEPS, STYLES, batches, blame, start
+from support.jax_training import BAD_STEP, STEPS, STYLES, batches, blame, passed, start
 from whynan.model.state import WeightState
-from whynan.runtime.session import Session
 
 EAGER_AND_JIT = pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
 WEIGHTS = np.full(4, 0.5, np.float32)
@@ -34,24 +31,18 @@ def descend(w, x):
     return w - 0.01 * gradient, loss
 
 
-@pytest.fixture
-def left_alone(monkeypatch):
-    """Watches the test, which must give no finding and need no diagnosis."""
-    diagnoses, examine = [], Session.examine
-    monkeypatch.setattr(Session, "examine", lambda *args, **more: diagnoses.append(args[2]) or examine(*args, **more))
-
-    def run(program):
-        with whynan.watch() as watched:
-            result = program()
-        assert (watched.findings, diagnoses) == ([], [])
-        return result
-
-    return run
+def left_alone(program, *causes):
+    """Watch the program, which must run to its end with a note for each of `causes`."""
+    with whynan.watch() as run:
+        result = program()
+    assert [(finding.level, finding.cause) for finding in run.findings] == [("note", cause) for cause in causes]
+    return result
 
 
 @pytest.mark.parametrize("style", ["jit", "donated", "eager", "split", "scan"])
-def test_apply_if_finite_drops_a_bad_batch(style, left_alone):
-    params = left_alone(lambda: STYLES[style](squares, batches(np.nan), optax.apply_if_finite(optax.sgd(0.1), 3)))
+def test_apply_if_finite_drops_a_bad_batch(style):
+    optimizer, notes = optax.apply_if_finite(optax.sgd(0.1), 3), [] if style == "scan" else ["bad-input"]
+    params = left_alone(lambda: STYLES[style](squares, batches(np.nan), optimizer), *notes)
     assert np.isfinite(params["w"]).all()
 
 
@@ -63,9 +54,9 @@ def test_apply_if_finite_that_gives_up_is_stopped():
 
 
 @pytest.mark.parametrize("style", ["jit", "scan"])
-@pytest.mark.parametrize("steps", [10, 40])
-def test_a_guard_that_drops_every_step_gets_a_finding(style, steps):
-    with blame("log-of-zero", "forward", 0):
+@pytest.mark.parametrize(("steps", "expect"), [(10, functools.partial(passed, "note")), (40, blame)])
+def test_a_guard_that_drops_every_step_is_stopped_after_max_failures(style, steps, expect):
+    with expect("log-of-zero", "forward", 0):
         data = np.zeros((steps, 8, 4), np.float32)
         STYLES[style](lambda p, x: log_loss(p["w"], x), data, optax.apply_if_finite(optax.sgd(0.1), 1000))
 
@@ -95,7 +86,7 @@ GUARDS = {
 
 @pytest.mark.parametrize("apart", [False, True], ids=["in the step", "after it"])
 @pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
-def test_a_handwritten_guard(guard, apart, left_alone):
+def test_a_handwritten_guard(guard, apart):
     inner, keep = jax.jit(descend), jax.jit(guard)
 
     def guarded(w, x):
@@ -110,12 +101,13 @@ def test_a_handwritten_guard(guard, apart, left_alone):
             w, _ = step(w, x)
         return w
 
-    assert np.isfinite(left_alone(train)).all()
+    is_like_a_sampler = guard is GUARDS["comparison"] and not apart  # which may reject any number of steps
+    assert np.isfinite(left_alone(train, *([] if is_like_a_sampler else ["log-of-zero"]))).all()
 
 
 @EAGER_AND_JIT
 @pytest.mark.parametrize("steps", [STEPS, BAD_STEP + 1], ids=["in the middle", "last"])
-def test_a_loop_that_tests_the_loss_and_keeps_the_old_weights(wrap, steps, left_alone):
+def test_a_loop_that_tests_the_loss_and_keeps_the_old_weights(wrap, steps):
     def train(w=WEIGHTS):
         step = wrap(descend)
         for x in batches(0.0)[:steps]:
@@ -124,10 +116,10 @@ def test_a_loop_that_tests_the_loss_and_keeps_the_old_weights(wrap, steps, left_
                 w = new
         return w
 
-    assert np.isfinite(left_alone(train)).all()
+    assert np.isfinite(left_alone(train, "log-of-zero")).all()
 
 
-def test_a_loop_that_goes_back_to_a_checkpoint(left_alone):
+def test_a_loop_that_goes_back_to_a_checkpoint():
     def train():
         step, w = jax.jit(descend, donate_argnums=0), jnp.array(WEIGHTS)
         for x in batches(0.0):
@@ -136,7 +128,7 @@ def test_a_loop_that_goes_back_to_a_checkpoint(left_alone):
                 w = jnp.array(WEIGHTS)
         return w
 
-    assert np.isfinite(left_alone(train)).all()
+    assert np.isfinite(left_alone(train, "log-of-zero")).all()
 
 
 @pytest.mark.parametrize("library", [math, jnp])
@@ -150,16 +142,17 @@ def test_a_test_that_only_logs_does_not_save_the_weights(library):
     assert np.isfinite(w).all()
 
 
-def test_a_loop_that_gives_up_gets_its_finding():
-    step, w = jax.jit(descend), WEIGHTS
+def test_a_loop_that_gives_up_and_is_left_with_the_weights_gets_its_finding():
+    step, w = jax.jit(descend), jnp.array(WEIGHTS)
     with blame("log-of-zero", "forward", BAD_STEP):
         for x in batches(0.0):
             w, loss = step(w, x)
             if not math.isfinite(loss):
                 break
+    assert np.isfinite(w).all()
 
 
-def test_a_sweep_that_abandons_its_last_trial(left_alone):
+def test_a_sweep_that_abandons_its_last_trial():
     step = jax.jit(descend)
 
     def trial(data, w=WEIGHTS):
@@ -169,24 +162,40 @@ def test_a_sweep_that_abandons_its_last_trial(left_alone):
                 return None
         return loss
 
-    assert left_alone(lambda: [trial(batches()), trial(batches(0.0))])[1] is None
+    assert left_alone(lambda: [trial(batches()), trial(batches(0.0))], "log-of-zero")[1] is None
 
 
-def test_an_evaluation_of_spoiled_weights_stops_the_run_before_they_are_saved():
-    step, evaluate, saved, w = jax.jit(descend), jax.jit(log_loss), [], WEIGHTS
-    with blame("log-of-zero", "forward", BAD_STEP):
+def test_an_evaluation_of_spoiled_weights_adds_no_finding():
+    step, evaluate, w = jax.jit(descend), jax.jit(squares), WEIGHTS
+    with blame("log-of-zero", "forward", BAD_STEP) as found:
         for x in batches(0.0):
-            w, _ = jax.block_until_ready(step(w, x))
-            evaluate(w, x)
-            saved.append(np.array(w))
-    assert (len(saved), np.isfinite(saved).all()) == (BAD_STEP, True)
+            w, _ = step(w, x)
+            float(evaluate({"w": w, "b": 0.0}, x))
+    assert (len(found), np.isfinite(w).all()) == (1, True)
+
+
+def test_weights_that_were_changed_after_the_step_are_not_called_intact():
+    step, w = jax.jit(descend), WEIGHTS
+    with blame("log-of-zero", "forward", BAD_STEP) as found:
+        for x in batches(0.0):
+            w = 0.99 * step(w, x)[0]
+    assert (found[0].weights, np.isfinite(w).all()) == (WeightState.SPOILED, False)
+
+
+def test_two_models_that_take_turns_with_one_step():
+    step, models = jax.jit(descend), [jnp.array(WEIGHTS), jnp.array(WEIGHTS)]
+    with blame("log-of-zero", "forward", 2 * BAD_STEP):
+        for pair in zip(batches(0.0), batches(), strict=True):
+            for number, x in enumerate(pair):
+                models[number], _ = step(models[number], x)
+    assert np.isfinite(models).all()
 
 
 def barrier(w):
     return jnp.sum(5 * w - jnp.log(w))
 
 
-def test_lbfgs_with_a_line_search(left_alone):
+def test_lbfgs_with_a_line_search():
     optimizer = optax.lbfgs()
 
     @jax.jit
@@ -205,7 +214,7 @@ def test_lbfgs_with_a_line_search(left_alone):
 
 
 @EAGER_AND_JIT
-def test_a_line_search_in_python(wrap, left_alone):
+def test_a_line_search_in_python(wrap):
     value, slope, tried = wrap(barrier), wrap(jax.grad(barrier)), []
 
     def fit(w=WEIGHTS):
@@ -220,16 +229,15 @@ def test_a_line_search_in_python(wrap, left_alone):
     assert min(tried) < 0
 
 
-def test_a_line_search_in_scipy(left_alone):
+def test_a_line_search_in_scipy():
     both, seen = jax.jit(jax.value_and_grad(barrier)), []
 
     def objective(w):
         seen.append(w.min())
         return [np.asarray(part, np.float64) for part in both(w)]
 
-    left_alone(
-        lambda: scipy.optimize.minimize(objective, np.full(4, 0.5), jac=True, method="TNC", options={"maxfun": 30})
-    )
+    with passed("note", "out-of-domain", marked=False):
+        scipy.optimize.minimize(objective, np.full(4, 0.5), jac=True, method="TNC", options={"maxfun": 30})
     assert min(seen) < 0
 
 
@@ -237,49 +245,55 @@ def energy(q):
     return jnp.sum((q - 0.7) ** 2 + 0.1 * jnp.sqrt(q))
 
 
-@pytest.mark.parametrize("style", ["eager", "gradient", "leap", "trajectory"])
-def test_a_sampler_rejects_divergent_trajectories(style, left_alone):
-    gradient = jax.jit(jax.grad(energy)) if style == "gradient" else jax.grad(energy)
+def leap(q, p):
+    p = p - 0.2 * jax.grad(energy)(q)
+    return q + 0.2 * p, p
 
-    def leap(q, p):
-        p = p - 0.2 * gradient(q)
-        return q + 0.2 * p, p
 
-    leaps = {
-        "leap": jax.jit(leap),
-        "trajectory": jax.jit(lambda *start: jax.lax.scan(lambda c, _: (leap(*c), None), start, length=4)[0]),
-    }
-    move = leaps.get(style, leap)
+def sample(trajectory):
+    """Hamiltonian Monte Carlo. Returns whether each proposal was finite."""
+    position, finite, rng = jnp.ones(2), [], np.random.default_rng(0)
+    for _ in range(8):
+        q, _ = trajectory(position, jnp.asarray(rng.normal(size=2), jnp.float32))
+        if np.log(rng.uniform()) < energy(position) - energy(q):
+            position = q
+        finite.append(bool(jnp.isfinite(q).all()))
+    return finite
 
-    def sample(rng=np.random.default_rng(0)):  # noqa: B008
-        position, divergent = jnp.ones(2), []
-        for _ in range(8):
-            q, p = position, jnp.asarray(rng.normal(size=2), jnp.float32)
-            for _ in range(1 if style == "trajectory" else 5):
-                q, p = move(q, p)
-            if np.log(rng.uniform()) < energy(position) - energy(q):
-                position = q
-            divergent.append(repr(q))
-        return divergent
 
-    assert any("nan" in text for text in left_alone(sample))
+def test_a_sampler_may_reject_a_compiled_trajectory():
+    trajectory = jax.jit(lambda *start: jax.lax.scan(lambda c, _: (leap(*c), None), start, length=4)[0])
+    assert not all(left_alone(lambda: sample(trajectory), "out-of-domain"))
+
+
+def test_a_sampler_that_steps_on_from_a_nan_in_python_must_be_exempted():
+    def trajectory(*state, step=jax.jit(leap)):  # noqa: B008
+        for _ in range(5):
+            state = step(*state)
+        return state
+
+    with blame("out-of-domain", marked=False):
+        sample(trajectory)
+    with whynan.watch() as run, whynan.ignore():
+        assert not all(sample(trajectory))
+    assert run.findings == []
 
 
 predict = jax.jit(lambda p, x: x @ p["w"])  # ORIGIN
 
 
 @pytest.mark.parametrize("library", [np, jnp])
-def test_predictions_that_go_into_nanmean(library, left_alone):
+def test_predictions_that_go_into_nanmean(library):
     def program():
         params = STYLES["jit"](squares, batches())
         rows = [predict(params, x) for x in np.tile(batches(np.nan), (5, 1, 1))]
         return library.nanmean(library.concatenate(rows))
 
-    assert np.isfinite(left_alone(program))
+    assert np.isfinite(left_alone(program, "bad-input"))
 
 
 @EAGER_AND_JIT
-def test_validation_that_skips_a_bad_batch(wrap, left_alone):
+def test_validation_that_skips_a_bad_batch(wrap):
     def program():
         params, validate, kept = STYLES["jit"](squares, batches()), wrap(squares), []
         for x in batches(np.nan)[: BAD_STEP + 1]:
@@ -288,12 +302,12 @@ def test_validation_that_skips_a_bad_batch(wrap, left_alone):
                 kept.append(float(loss))
         return len(kept)
 
-    assert left_alone(program) == BAD_STEP
+    assert left_alone(program, "bad-input") == BAD_STEP
 
 
 def test_an_ignored_evaluation_gets_one_finding_and_the_run_goes_on():
     params, epochs = start(), 0
-    with blame("bad-input", "input", STEPS) as found:
+    with passed("note", "bad-input", "input", STEPS) as found:
         for epochs in range(1, 4):  # noqa: B007
             params = STYLES["jit"](squares, batches(), None, params)
             predict(params, batches(np.nan)[BAD_STEP])
@@ -304,9 +318,9 @@ def test_a_loss_that_is_infinite_while_its_gradient_is_not_lets_the_run_go_on():
     def loss(p, x):
         return squares(p, x) - jnp.log(x).mean()  # ORIGIN
 
-    with pytest.raises(whynan.NonFiniteError, match="log-of-zero"), whynan.watch() as run:
-        STYLES["jit"](loss, batches(0.0))
-    assert (run.steps, run.findings[0].step) == (STEPS, BAD_STEP)
+    with passed("warning", "log-of-zero", "forward", BAD_STEP):
+        params = STYLES["jit"](loss, batches(0.0))
+    assert np.array_equal(params["w"], STYLES["jit"](loss, batches(0.0))["w"])
 
 
 @pytest.mark.parametrize(
@@ -361,9 +375,10 @@ def test_an_ignored_block_covers_its_last_step_and_no_other(style):
         train(batches())
     assert run.findings == []
     with blame("log-of-zero"):
-        train(ruinous)
+        kept = train(ruinous)
         with whynan.ignore():
             train(batches())
+    assert np.isfinite(kept["w"]).all()
 
 
 def test_an_ignored_line_covers_its_last_step_and_no_other():
@@ -375,12 +390,12 @@ def test_an_ignored_line_covers_its_last_step_and_no_other():
         train(ruinous)  # whynan: ignore
         train(batches())
     assert run.findings == []
-    with blame("log-of-zero"):
+    with passed("note", "log-of-zero"):
         train(ruinous)
         train(batches())  # whynan: ignore
 
 
-def test_a_nan_that_is_set_up_after_a_gradient_is_no_part_of_it(left_alone):
+def test_a_nan_that_is_set_up_after_a_gradient_is_no_part_of_it():
     def program():
         for _ in range(3):
             jax.grad(barrier)(WEIGHTS)
@@ -390,15 +405,34 @@ def test_a_nan_that_is_set_up_after_a_gradient_is_no_part_of_it(left_alone):
     left_alone(program)
 
 
-def test_a_callback_is_not_called_again_for_a_harmless_nan():
+def test_a_callback_is_not_called_again_in_a_run_that_goes_on():
     calls = []
 
     @jax.jit
-    def evaluate(p, x):
-        scaled = jax.pure_callback(lambda x: calls.append(1) or x, x, x)
-        hits = (scaled @ p["w"] > 99).sum()
-        return hits / hits
+    def guarded(w, x):
+        jax.debug.callback(lambda: calls.append("debug"))
+        new, loss = descend(w, jax.pure_callback(lambda x: calls.append("pure") or x, x, x))
+        return jnp.where(jnp.isfinite(loss), 0.99 * w + 0.01 * new, w), loss
 
+    data = np.random.default_rng(0).uniform(0.5, 1.5, (120, 8, 4)).astype(np.float32)
+    data[3], data[100] = 0, 1e30
+    w = WEIGHTS
     with whynan.watch() as run:
-        precision = evaluate(STYLES["jit"](squares, batches()), batches()[0])
-    assert (run.findings, calls, str(precision)) == ([], [1], "nan")
+        for x in data:
+            w, _ = jax.block_until_ready(guarded(w, x))
+        jax.effects_barrier()
+        assert (calls.count("pure"), calls.count("debug")) == (120, 120)
+    assert ([finding.level for finding in run.findings], len(run.alerts)) == (["note"], 1)
+
+
+def test_a_callback_is_called_again_for_a_step_that_stops_the_run():
+    step, w = jax.jit(lambda w, x: descend(w, jax.pure_callback(np.abs, x, x))), WEIGHTS
+    with blame("log-of-zero", "forward", BAD_STEP):
+        for x in batches(0.0):
+            w, _ = step(w, x)
+
+
+def test_the_name_of_an_argument_changes_nothing():
+    named, unnamed = jax.jit(lambda params, x: x @ params), jax.jit(lambda a, x: x @ a)
+    for function in (named, unnamed):
+        left_alone(lambda function=function: function(WEIGHTS, batches(np.nan)[BAD_STEP]))

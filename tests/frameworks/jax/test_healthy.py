@@ -18,6 +18,10 @@ def squared_error(p, x):
     return jnp.mean((jnp.tanh(x @ p["w"] + p["b"]) - x[:, :3]) ** 2)
 
 
+def levels_and_causes(run):
+    return [(finding.level, finding.cause) for finding in run.findings]
+
+
 def bits(tree):
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
 
@@ -160,11 +164,11 @@ def test_an_optimizer_that_drops_bad_gradients_is_left_to_it(style):
 
     with whynan.watch() as run:
         STYLES[style](length, batches(0.0), optax.apply_if_finite(optax.sgd(0.1), 5))
-    assert (run.findings, run.steps) == ([], STEPS)
+    assert (levels_and_causes(run), run.steps) == ([("note", "singular-gradient")], STEPS - 1)
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
-def test_metrics_of_absent_classes_and_missing_labels_are_no_symptoms(wrap):
+def test_metrics_of_absent_classes_and_missing_labels_get_only_a_note(wrap):
     @wrap
     def evaluate(p, x, labels, targets):
         logits = jnp.where(jnp.arange(3) < 2, x @ p["w"], -jnp.inf)
@@ -178,7 +182,7 @@ def test_metrics_of_absent_classes_and_missing_labels_are_no_symptoms(wrap):
         params = STYLES["jit"](squared_error, batches())
         results = evaluate(params, batches()[0], np.arange(8) % 2, np.r_[np.ones(7), np.nan])
     assert [bool(np.isfinite(result).all()) for result in results] == [False] * 5 + [True]
-    assert run.findings == []
+    assert [finding.level for finding in run.findings] == ["note"]
 
 
 def test_prints_inside_a_step_happen_once_although_it_is_replayed(capsys):
@@ -213,7 +217,7 @@ def test_r_squared_of_a_constant_target_beside_a_sound_loss():
 
     with whynan.watch() as run:
         _, r_squared = evaluate(STYLES["jit"](squared_error, batches()), batches()[0], np.ones(8))
-    assert (run.findings, r_squared) == ([], -np.inf)
+    assert (levels_and_causes(run), r_squared) == ([("note", "divide-by-zero")], -np.inf)
 
 
 def masked_loss(p, x, y):
@@ -232,7 +236,7 @@ def test_a_metric_beside_a_sound_loss(figure):
     with whynan.watch() as run:
         _, metric = evaluate(STYLES["jit"](squared_error, batches()), batches()[0], np.r_[np.ones(7), np.nan])
     assert np.isnan(metric)
-    assert run.findings == []
+    assert [finding.level for finding in run.findings] == ["note"]
 
 
 def test_a_figure_of_the_weights_alone():

@@ -177,7 +177,7 @@ model = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
 model.compile("sgd", lambda y, guess: ops.square(ops.where(ops.isnan(y), guess, y) - guess), metrics=["mae"])
 with whynan.watch() as run:
     logs = model.evaluate(x, np.where(x[:, :1] > 1.5, np.nan, x[:, :1]), verbose=0, return_dict=True)
-print(logs["mae"], run.findings)
+print(logs["mae"], [f.level for f in run.findings])
 model.compile("sgd", "mse")
 with whynan.watch("continue") as run:
     model.evaluate(x, np.where(x[:, :1] > 1.5, np.nan, x[:, :1]), verbose=0)
@@ -194,6 +194,6 @@ def test_keras_on_its_jax_back_end(tmp_path):
         "keras divide-by-zero 3 call 3",
         "keras divide-by-zero 6 call 6",
         "keras optimizer-epsilon 0 fit 0",
-        "nan []",
+        "nan ['note']",
         "bad-input",
     ], outcome.stderr

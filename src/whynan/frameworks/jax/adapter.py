@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
-from whynan.frameworks.jax import compat
+from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.compat import Copies, Program
 from whynan.frameworks.jax.dataflow.graph import place_of
 from whynan.frameworks.jax.detect.detector import Detector
-from whynan.frameworks.jax.detect.weights import Trained
+from whynan.frameworks.jax.detect.saving import SaveWatch
+from whynan.frameworks.jax.detect.weights import TrainedWeights
 from whynan.frameworks.jax.record import donation
+from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.origins import Origins
+from whynan.frameworks.jax.record.plan import plan_program
 from whynan.frameworks.jax.record.recorder import Recorder
-from whynan.frameworks.jax.record.stretch import Stretch
 from whynan.frameworks.jax.tape import Tape
 from whynan.model.framework import JAX
 from whynan.runtime.adapter import Adapter
@@ -31,11 +34,14 @@ def install(session: Session) -> Adapter:
 
 
 class JaxAdapter(Adapter):
+    """Hands what JAX does to the watch of the thread that does it."""
+
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
-        self._origins, self._trained = Origins(), Trained()
-        self._reviewing = threading.RLock()
+        self.origins, self.trained = Origins(), TrainedWeights()
+        self.saves = SaveWatch(self, self._before_write)
+        self.reviewing = threading.RLock()  # the threads share the origins and the weights
         self._threads: dict[threading.Thread, _ThreadWatch] = {}
         self.on_remove(self._drop_pending)
 
@@ -45,6 +51,15 @@ class JaxAdapter(Adapter):
     def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], copies: Copies | None) -> None:
         if not self._session.busy:
             self._this_thread().on_call(program, inputs, outputs, copies)
+
+    def before_read(self, array: Any) -> None:
+        """A single number is nearly always a loss or a metric, and reading one must not wait for a later step."""
+        if not self._session.busy and array.size > 1 and (watch := self._threads.get(threading.current_thread())):
+            watch.before_read(array)
+
+    def _before_write(self, path: str) -> None:
+        if not self._session.busy and (watch := self._threads.get(threading.current_thread())):
+            watch.before_write(path)
 
     def finish(self, error: BaseException | None) -> None:
         crashed = isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
@@ -57,7 +72,8 @@ class JaxAdapter(Adapter):
             for ended in [other for other in list(self._threads) if not other.is_alive()]:
                 if watch := self._threads.pop(ended, None):
                     watch.recorder.pending.settle_all()
-            self._threads[thread] = _ThreadWatch(self._session, self._origins, self._trained, self._reviewing)
+            self._threads[thread] = _ThreadWatch(self._session, self)
+            self.saves.hook()
         return self._threads[thread]
 
     def _drop_pending(self) -> None:
@@ -66,17 +82,17 @@ class JaxAdapter(Adapter):
 
 
 class _ThreadWatch:
-    """Passes one thread's calls to its recorder, and its stretches to its detector."""
+    """Passes one thread's calls to its recorder, and its computations to its detector."""
 
-    def __init__(self, session: Session, origins: Origins, trained: Trained, reviewing: threading.RLock) -> None:
-        self._session, self._reviewing = session, reviewing
-        self._detector = Detector(session, origins, trained)
+    def __init__(self, session: Session, adapter: JaxAdapter) -> None:
+        self._session, self._adapter = session, adapter
+        self._detector = Detector(session, adapter.origins, adapter.trained)
         self.recorder = Recorder(self._review, self._flush)
         self._has_seen_gradient = False
-        self._reads_at_once = session.mends_steps or session.options.on_spike == "skip"
+        self._reads_at_once = session.mends_steps or session.alerts.drops_spikes
 
     def before_donation(self, program: Program, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
-        """What was pending is settled first, which frees the last copy before the next is made."""
+        """Copy the arrays that a call is about to consume. Settling what is pending first frees the last copy."""
         session, recorder, is_wanted = self._session, self.recorder, False
         with session.guard("looking at a donation"):
             consumed = donation.consumed(inputs, donated)
@@ -92,20 +108,48 @@ class _ThreadWatch:
         return None
 
     def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], copies: Copies | None) -> None:
+        """Record a call, and settle the checks that are due or cost no wait."""
         pending, due = self.recorder.pending, 0
         with self._session.guard("recording a JAX call"):
             due = self.recorder.record(program, inputs, outputs, copies)
-        if pending:
-            pending.settle(due)
-            if self._reads_at_once:  # the program must never see the results of a step that is skipped
-                self._repeat_if_undone(program, inputs, outputs)
-                pending.settle(len(pending))
-                self._repeat_if_undone(program, inputs, outputs)
-            elif not due and copies is None:  # a stop now would leave the program with no state
-                pending.settle_ready()
+        pending.settle(due)
         self._notice(program, inputs)
+        if self._reads_at_once:  # the program must never see the results of a step that is skipped
+            self._repeat_if_undone(program, inputs, outputs)
+            pending.settle(len(pending))
+            self._repeat_if_undone(program, inputs, outputs)
+        elif not due and copies is None:  # a stop now would leave the program with no state
+            pending.settle_ready()
+
+    def before_read(self, array: Any) -> None:
+        self._catch_up(array)
+        if self._detector.failure:
+            with self._detecting():
+                self._detector.before_read(array)
+
+    def before_write(self, path: str) -> None:
+        self._catch_up()
+        if self._detector.failure:
+            with self._detecting():
+                self._detector.before_write(path)
+
+    def _catch_up(self, array: Any = None) -> None:
+        """Check all that has run, before something leaves the process or `array` leaves JAX.
+
+        A step that is spread over many calls may not be over, so its tape is only cut if it holds a non-finite result.
+        """
+        recorder = self.recorder
+        with self._detecting():
+            if array is not None and arrays.is_sound([array]):
+                return
+            if self._detector.failure or (
+                recorder.tape.has_gradient and not arrays.is_sound(recorder.tape.unconsumed())
+            ):
+                recorder.cut()
+        recorder.pending.settle(len(recorder.pending))
 
     def finish(self, crashed: bool) -> None:
+        """Check what is left, and decide about a failure that is still open."""
         report, pending = self._session.report, self.recorder.pending
         last = self.recorder.cut(at_end=True)
         while pending and not report.stopped:
@@ -113,24 +157,42 @@ class _ThreadWatch:
         if last and not self._has_seen_gradient:
             self._session.watching(place_of(last.tape).framework)
         if not report.stopped:
-            with compat.aside():
+            with self._detecting(), compat.aside():
                 self._detector.finish(last, crashed)
 
-    def _review(self, stretch: Stretch) -> None:
+    def _review(self, computation: Computation) -> None:
         if not self._has_seen_gradient:
-            self._announce(stretch.tape)
-        with self._reviewing, self._session.guard("checking a JAX step"), jax.transfer_guard_device_to_host("allow"):
-            self._detector.review(stretch)
+            self._announce(computation.tape)
+        with self._detecting():
+            self._adapter.saves.hook()
+            self._detector.review(computation)
+
+    @contextlib.contextmanager
+    def _detecting(self) -> Iterator[None]:
+        guard = self._session.guard("checking a JAX step")
+        with self._adapter.reviewing, guard, jax.transfer_guard_device_to_host("allow"):
+            yield
 
     def _notice(self, program: Program, inputs: Sequence[Any]) -> None:
-        if self._detector.failure:
-            with self._reviewing, self._session.guard("following a failed step"):
-                self._detector.notice_call(program, inputs)
+        """Tell the detector of a call that is a step, or part of one. After a stop, that call is never checked."""
+        if not self._detector.failure:
+            return
+        try:
+            with self._detecting():
+                in_step = self.recorder.tape.has_gradient or compat.derivatives(compat.current_source())
+                if in_step or plan_program(program):
+                    self._detector.before_step(inputs)
+        finally:
+            if self._session.report.stopped:
+                self.recorder.pending.close()
+                self.recorder = Recorder(self._review, self._flush)
 
     def _flush(self) -> None:
+        """Queue the check of all that has run, and a decision on it, as an ignored block begins or ends."""
+
         def decide() -> None:
-            with self._reviewing, self._session.guard("following a failed step"):
-                self._detector.flush()
+            with self._detecting():
+                self._detector.decide()
 
         with self._session.guard("recording a JAX call"):
             self.recorder.cut(at_end=True)

@@ -46,8 +46,11 @@ def has_nan(array: Any) -> bool:
     return is_float(array.dtype) and bool(np.isnan(np.asarray(array)).any())
 
 
-def has_finite(array: Any) -> bool:
-    return bool(np.isfinite(np.asarray(array)).any())
+def is_spoiled(weight: Any) -> bool:
+    """Whether a weight is known to hold NaN or +inf. Log-probabilities may be trained at -inf."""
+    if is_gone(weight) or not getattr(weight, "is_fully_addressable", True):
+        return False
+    return not (np.asarray(weight) < math.inf).all()
 
 
 def got_worse(new: Any, old: Any) -> bool:
@@ -63,6 +66,7 @@ def newly_bad(new: Any, old: Any) -> Any:
 
 
 def is_gone(array: Any) -> bool:
+    """Whether it was donated or deleted."""
     return isinstance(array, jax.Array) and array.is_deleted()
 
 
@@ -113,6 +117,12 @@ class Measurement:
             for index, number in zip(group, jax.device_get(measured).tolist(), strict=True):
                 numbers[index] = number
         return numbers
+
+
+def is_sound(arrays: Sequence[Any]) -> bool:
+    """Whether the floats among the arrays have finite sums of squares. It waits for them."""
+    floats = [array for array in arrays if is_float(array.dtype) and not is_gone(array)]
+    return math.isfinite(sum(Measurement(floats).numbers()))
 
 
 def norm(array: Any, number: float) -> float:

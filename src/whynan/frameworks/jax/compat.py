@@ -48,6 +48,9 @@ class Listener(Protocol):
     def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], copies: Copies | None) -> None:
         """A run has been dispatched."""
 
+    def before_read(self, array: Any) -> None:
+        """An array is about to be pickled or fetched. NumPy reads one that is on a CPU without this."""
+
 
 class _Latest(threading.local):
     """What one hook leaves for the next, within a single call."""
@@ -144,6 +147,15 @@ def tap(adapter: Adapter, listener: Listener) -> None:
             _exports.append((hash(bytes(exported.mlir_module_serialized)), programs[lowered]))
         return exported
 
+    def announced(read: Callable[..., Any]) -> Callable[..., Any]:
+        def method(array: Any, *args: Any, **kwargs: Any) -> Any:
+            listener.before_read(array)
+            return read(array, *args, **kwargs)
+
+        return method
+
+    for name in ("__array__", "__reduce__", "tolist"):
+        adapter.patch(ArrayImpl, name, announced(getattr(ArrayImpl, name)))
     hook, lower_traced, export_lowered = api._post_hook_state, stages.Traced.lower, _export._export_lowered
     adapter.patch(_export, "_export_lowered", export)
     adapter.on_remove(_forget_fast_paths)

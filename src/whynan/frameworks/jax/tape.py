@@ -1,4 +1,4 @@
-"""A stretch of the program's compiled calls, with what is needed to run them again."""
+"""A run of the program's compiled calls, with what is needed to run them again."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from whynan.analysis.graph_trace import reachable
 from whynan.frameworks.jax.arrays import is_float
 from whynan.frameworks.jax.compat import ArrayImpl, Copies, Program, derivatives
 
@@ -78,6 +79,21 @@ class Tape:
     def keep(self, copies: Copies) -> None:
         self.copies |= {id(source): copies[id(source)] for source in self.sources if id(source) in copies}
 
+    def replace_source(self, source: Any, copy: Any) -> None:
+        self.sources = [copy if other is source else other for other in self.sources]
+
+    def sources_of(self, result: Ref) -> list[Any]:
+        """The sources that the calls behind a result read."""
+
+        def inputs(ref: Ref) -> list[Ref]:
+            return [] if ref.call == OUTSIDE else [read for read in self.calls[ref.call].inputs if type(read) is Ref]
+
+        return [self.sources[ref.position] for ref in reachable([result], inputs) if ref.call == OUTSIDE]
+
+    def unconsumed(self) -> list[Any]:
+        """The float results of an open tape that no later call has read, or that the program's own functions gave."""
+        return list(self._held.values())
+
     def has_made(self, array: Any) -> bool:
         ref = self._refs.get(id(array))
         return ref is not None and ref.call != OUTSIDE and self._outputs[ref]() is array
@@ -94,6 +110,7 @@ class Tape:
         is_users: bool,
         in_gradient: bool,
     ) -> None:
+        """Append a call. Its float results are held until a later call has computed other floats from them."""
         refs = tuple([self._find(value, is_users) for value in inputs])
         number = len(self.calls)
         self.calls.append(Call(program, refs, source, is_users))
@@ -121,6 +138,7 @@ class Tape:
                 self._bytes -= self._held.pop(ref).nbytes
 
     def note_gradient(self) -> None:
+        """Make room for the update that follows a gradient."""
         self.has_gradient = True
         self._limits = _MAX_CALLS + _UPDATE_ROOM * len(self.calls), _MAX_BYTES + _UPDATE_ROOM * self._bytes
 

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from whynan.analysis.graph_trace import reachable
 from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.compat import Program
 from whynan.frameworks.jax.dataflow import names, primitives
@@ -49,6 +50,8 @@ Entry = Slot | Rows
 
 @dataclass(eq=False, kw_only=True)
 class Node(Op):
+    """An op that knows where it was written, and how to compute itself."""
+
     place: CallPath = field(repr=False)
     arguments: list[Any] = field(repr=False)  # in the order in which `compute` takes them: values, or arrays
     compute: Compute = field(repr=False)
@@ -66,6 +69,8 @@ class Node(Op):
 
 
 class Outline:
+    """The ops of a tape, in order. A subclass overrides the methods for control flow."""
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.sources: list[Slot] = []  # in the tape's order
@@ -77,6 +82,7 @@ class Outline:
         self._readers: dict[Value, list[Node]] = defaultdict(list)
 
     def add_tape(self, tape: Tape) -> None:
+        """Add the ops of every call."""
         sources: dict[int, Slot] = {}
         for number, call in enumerate(tape.calls):
             called = names.of_arguments(call.program) if call.is_users else ()
@@ -97,7 +103,7 @@ class Outline:
             self._outputs.update((Ref(number, position), entry) for position, entry in enumerate(outputs))
 
     def result(self, ref: Ref) -> Value | None:
-        value = self.solid(self._outputs[ref]).value
+        value = self.as_slot(self._outputs[ref]).value
         return value if isinstance(value, Value) else None
 
     def readers(self, value: Value) -> list[Node]:
@@ -105,13 +111,11 @@ class Outline:
 
     def downstream(self, starts: Iterable[Value], through: Callable[[Node], bool]) -> Iterator[Value]:
         """The starts and what is computed from them, nearest first."""
-        found = list(dict.fromkeys(starts))
-        seen = set(found)
-        for value in found:
-            yield value
-            fresh = [out for node in self.readers(value) if through(node) for out in node.outputs if out not in seen]
-            seen.update(fresh)
-            found += fresh
+
+        def outputs(value: Value) -> list[Value]:
+            return [output for node in self.readers(value) if through(node) for output in node.outputs]
+
+        return reachable(starts, outputs)
 
     def source(self, contents: Any, aval: Any, name: str | None) -> Slot:
         value = _value(aval)
@@ -120,6 +124,7 @@ class Outline:
         return Slot(value)
 
     def inline(self, program: Any, inputs: Sequence[Entry], outer: CallPath) -> list[Entry]:
+        """Add a jaxpr's equations, as called with `inputs` from `outer`, and return its outputs."""
         program = compat.closed(program)
         jaxpr = program.jaxpr
         entries: dict[Any, Entry] = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -147,7 +152,7 @@ class Outline:
             first = len(self.nodes)
             outputs = self.inline(eqn.params[primitives.CALLS[name]], inputs, place)
             if eqn.params.get("name") in primitives.VARIANCES and not place.transposed:
-                self._name_variance(self.nodes[first:], [self.solid(entry).value for entry in inputs])
+                self._name_variance(self.nodes[first:], [self.as_slot(entry).value for entry in inputs])
             return outputs
         follow = {"scan": self.scan, "while": self.while_loop, "cond": self.cond}.get(name, self.primitive)
         return follow(eqn, inputs, place)
@@ -160,7 +165,8 @@ class Outline:
                 node.attrs["correction"] = next((item for item in inputs[1:] if isinstance(item, float)), 0)
 
     def primitive(self, eqn: Any, inputs: Sequence[Entry], place: CallPath) -> Sequence[Entry]:
-        slots = [self.solid(entry) for entry in inputs]
+        """Add an equation as one op. A number that is only reshaped or cast stays a number."""
+        slots = [self.as_slot(entry) for entry in inputs]
         name, operands, attrs = primitives.describe(eqn, [slot.value for slot in slots])
         # The start of a backward pass is kept as an op, since it shows which value is the loss.
         spreads = name in ("move", "cast") and len(slots) == len(eqn.outvars) == 1 and not place.transposed
@@ -182,6 +188,7 @@ class Outline:
         operands: list[Value | float] | None = None,
         attrs: dict[str, Any] | None = None,
     ) -> list[Slot]:
+        """Add an op that `compute`s from `slots`. Its `operands` are those in mathematical order, if that differs."""
         node = Node(
             name,
             operands or [slot.value for slot in slots],
@@ -197,7 +204,8 @@ class Outline:
             self._readers[value].append(node)
         return [Slot(value) for value in node.outputs]
 
-    def solid(self, entry: Entry) -> Slot:
+    def as_slot(self, entry: Entry) -> Slot:
+        """Return an entry as one array, which stacks the rows of a scan."""
         if isinstance(entry, Slot):
             return entry
         if entry.whole is None:
@@ -216,6 +224,7 @@ class Outline:
         return self.iterate(eqn, inputs, place, [0])
 
     def iterate(self, eqn: Any, inputs: Sequence[Entry], place: CallPath, indices: Sequence[int]) -> Sequence[Entry]:
+        """Add the iterations of a scan that have these `indices`."""
         body, carried = eqn.params["jaxpr"], compat.scan_counts(eqn.params)[1]
         consts, carry, stacks = split_scan(eqn, inputs)
         avals = split_scan(eqn, body.in_avals)[2]
@@ -224,7 +233,7 @@ class Outline:
             self.iteration = index
             rows = [self.row(stack, index, aval, place) for stack, aval in zip(stacks, avals, strict=True)]
             outputs = self.inline(body, [*consts, *carry, *rows], place)
-            carry, made[index] = outputs[:carried], [self.solid(entry) for entry in outputs[carried:]]
+            carry, made[index] = outputs[:carried], [self.as_slot(entry) for entry in outputs[carried:]]
         self.iteration = outer
         stacked = enumerate(eqn.outvars[carried:])
         return [*carry, *(Rows([made[index][i] for index in sorted(made)], var.aval, place) for i, var in stacked)]
@@ -235,7 +244,7 @@ class Outline:
     def cond(self, eqn: Any, inputs: Sequence[Entry], place: CallPath) -> Sequence[Entry]:
         taken = [self.inline(branch, inputs[1:], place) for branch in eqn.params["branches"]]
         return [
-            self.emit("move", [self.solid(entry) for entry in either], [var.aval], place, lambda *_: [])[0]
+            self.emit("move", [self.as_slot(entry) for entry in either], [var.aval], place, lambda *_: [])[0]
             for var, *either in zip(eqn.outvars, *taken, strict=True)
         ]
 
@@ -252,10 +261,6 @@ def place_of(tape: Tape, call: int | None = None) -> CallPath:
         own = (number for number in reversed(range(len(tape.calls))) if tape.calls[number].is_users)
         call = tape.gradient_call if tape.has_gradient else next(own, 0)
     return CallPath().enter(tape.calls[call].source)
-
-
-def outline_alone(program: Program) -> Outline:
-    return outline(Tape.of_one_call(program, [None] * len(program.in_avals), compat.no_source()))
 
 
 def split_scan(eqn: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

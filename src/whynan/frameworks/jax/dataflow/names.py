@@ -1,4 +1,4 @@
-"""Names for a step's arrays, as the program's author knows them."""
+"""Names for a step's arrays, as the program's author knows them. They are only ever shown."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ import jax
 from whynan import source
 from whynan.frameworks.jax import compat
 from whynan.frameworks.jax.compat import Program
+from whynan.frameworks.jax.dataflow.places import KERAS
 
 _KERAS_STATE = re.compile(r"state\[([01])\]\[(\d+)\]")
 _KERAS_DATA = {"data[0]": "x", "data[1]": "y", "data[2]": "sample_weight"}
 _NNX_WRAPPING = re.compile(r"\.states\[\d+\]|\.value$")
-_NAMED_AS_WEIGHTS = re.compile(r"^state\[0\]\[\d+\]$|\bparams\b")  # Keras's and Flax's conventions
 _MAX_ITEMS = 256
 
 _names: weakref.WeakKeyDictionary[Program, list[str | None]] = weakref.WeakKeyDictionary()
@@ -36,12 +36,11 @@ def of_arguments(program: Program) -> list[str | None]:
     return _names[program]
 
 
-def weight_positions(program: Program) -> list[int]:
-    """The arguments that are named as weights. Where no gradient is taken, nothing else can tell."""
+def keras_weight_positions(program: Program) -> list[int]:
+    """The arguments in which one of Keras's own functions takes a model's trainable variables."""
     if program not in _weights:
-        _weights[program] = [
-            i for i, name in enumerate(compat.argument_names(program)) if _NAMED_AS_WEIGHTS.search(name)
-        ]
+        arguments = compat.argument_names(program) if KERAS in compat.defined_in(program) else ()
+        _weights[program] = [position for position, name in enumerate(arguments) if name.startswith("state[0][")]
     return _weights[program]
 
 

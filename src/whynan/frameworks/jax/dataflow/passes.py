@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import cast
 
+from whynan.analysis.graph_trace import reachable
 from whynan.frameworks.jax.dataflow.graph import Node, Outline
 from whynan.model.trace import Value
 
@@ -16,7 +17,7 @@ _CANDIDATES = 512
 
 
 class Passes:
-    """`results` are the values that the program got back."""
+    """The passes of a flattened step. `results` are the values that the program got back."""
 
     def __init__(self, graph: Outline, results: Iterable[Value]) -> None:
         self.graph = graph
@@ -25,6 +26,7 @@ class Passes:
         for node in graph.nodes:
             if node.place.outer_pass == "transpose" or any(value in self.derived for value in node.operands):
                 self.derived.update(node.outputs)
+        self._following = self._find_following()
         self.losses = self._find_losses(self._find_factors(set()))
         self.factors = self._find_factors(set(self.losses))
         differentiated = (value for node in graph.nodes if node.place.outer_pass == "jvp" for value in node.operands)
@@ -32,6 +34,7 @@ class Passes:
 
     @property
     def gradients(self) -> list[Value]:
+        """What the backward pass hands on: to the program, or to an op outside any derivative."""
         return [
             value
             for node in self.graph.nodes
@@ -41,11 +44,8 @@ class Passes:
             and (value in self.results or any(not reader.place.derivatives for reader in self.graph.readers(value)))
         ]
 
-    def _find_factors(self, losses: set[Value]) -> set[Node]:
-        """The ops that belong to a derivative although they run with the forward pass, such as 0.5 / sqrt(x).
-
-        Only the backward pass reads them, and they follow the op that they differentiate.
-        """
+    def _find_following(self) -> set[Node]:
+        """The forward ops that may be factors: they follow another op of their site, or only a checkpoint runs them."""
         following, forward, previous = set(), set(), None
         for node in self.graph.nodes:
             place = node.place
@@ -59,16 +59,23 @@ class Passes:
             previous = previous if node.name in PASSIVE else node
             if not place.recomputed:
                 forward.add((place.own_site, node.name))
+        return following
+
+    def _find_factors(self, losses: set[Value]) -> set[Node]:
+        """The ops that belong to a derivative although they run with the forward pass, such as 0.5 / sqrt(x).
+
+        Only the backward pass reads them, and they follow the op that they differentiate.
+        """
         factors: set[Node] = set()
         for node in reversed(self.graph.nodes):
-            if node in following and not any(value in self.results or value in losses for value in node.outputs):
+            if node in self._following and not any(value in self.results or value in losses for value in node.outputs):
                 readers = [reader for value in node.outputs for reader in self.graph.readers(value)]
                 if readers and all(reader.place.transposed or reader in factors for reader in readers):
                     factors.add(node)
         return factors
 
     def _find_losses(self, factors: set[Node]) -> list[Value]:
-        """A backward pass starts with the derivative of the loss's last op."""
+        """Find the loss of each backward pass. Such a pass starts with the derivative of the loss's last op."""
         losses: list[Value] = []
         going_forward: list[Node] = []
         for node in self.graph.nodes:
@@ -142,6 +149,7 @@ class Passes:
                     node.attrs["optimizer"] = f"the {place.optimizer} optimizer"
 
     def _forward_of(self, node: Node, earlier: dict[Hashable, list[Node]]) -> Node | None:
+        """The forward op that a backward op differentiates, among the `earlier` ones of each site."""
         place = node.place
         candidates = earlier.get(place.site) or earlier.get(place.own_site)
         if not candidates:  # in a custom rule. The user's own rule is the better line to blame.
@@ -168,15 +176,12 @@ def is_float(value: Value) -> bool:
 
 def upstream(starts: Iterable[Value], through: Callable[[Node], bool] = lambda node: True) -> Iterator[Value]:
     """The starts and what they were computed from, nearest first."""
-    found = list(dict.fromkeys(starts))
-    seen = set(found)
-    for value in found:
-        yield value
+
+    def operands(value: Value) -> list[Value]:
         node = cast("Node | None", value.producer)
-        if node is not None and through(node):
-            fresh = [operand for operand in dict.fromkeys(node.operands) if operand not in seen]
-            seen.update(fresh)
-            found += fresh
+        return node.operands if node and through(node) else []
+
+    return reachable(starts, operands)
 
 
 def _producers(value: Value) -> Iterator[Node]:

@@ -19,7 +19,7 @@ def _folder(*parts: str) -> str:
 
 _AUTODIFF = os.path.join("jax", "_src", "interpreters", "ad.py")
 _CUSTOM_RULES = ("process_custom_jvp_call", "process_custom_vjp_call")
-_JAX, _KERAS = _folder("jax", "_src"), _folder("keras", "src")
+_JAX, KERAS = _folder("jax", "_src"), _folder("keras", "src")
 _JAX_RECIPES = (_folder("jax", "_src", "nn"), _folder("jax", "_src", "scipy"))
 _OPTIMIZERS = {
     _folder("optax"): "Optax",
@@ -105,19 +105,8 @@ class CallPath:
         return [frame for frame in self.frames if _JAX not in _file(frame)]
 
     @property
-    def is_in_loss(self) -> bool:
-        """By the name of the user's function, or under a library's loss."""
-        named = self.location is not None and "loss" in (self.location.function or "").split("_")[-2:]
-        return named or any(_folder("losses") in _file(frame) for frame in self.frames)
-
-    @property
-    def is_in_metric(self) -> bool:
-        """Keras computes its metrics apart from the loss, often with the same functions."""
-        return any(frame[0].co_name == "compute_metrics" and _KERAS in _file(frame) for frame in self.frames)
-
-    @property
     def framework(self) -> str:
-        return "keras" if any(_KERAS in _file(frame) for frame in self.frames) else "jax"
+        return "keras" if any(KERAS in _file(frame) for frame in self.frames) else "jax"
 
 
 def is_users(program: Program) -> bool:

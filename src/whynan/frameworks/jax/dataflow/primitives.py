@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from whynan import source
 from whynan.frameworks.jax import compat
 from whynan.model.trace import Value
 
@@ -46,6 +47,7 @@ _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "dtype", "out_dtype")
 IDENTITIES = frozenset(
     {"copy", "device_put", "layout_constraint", "name", "pvary", "reshard", "sharding_constraint", "stage"}
 )
+WITH_EFFECTS = ("debug_callback", "debug_print", "io_callback")
 VARIANCES = ("_var", "_nanvar")  # the names of their jitted functions
 # The parameter that holds the body of each kind of plain call.
 CALLS = {
@@ -81,10 +83,26 @@ def describe(eqn: Any, operands: Sequence[Value | float]) -> tuple[str, list[Val
 
 def only_reports(eqn: Any) -> bool:
     """Whether it prints or logs, and gives nothing back. A replay leaves it out."""
-    return eqn.primitive.name in ("debug_callback", "debug_print", "io_callback") and not eqn.outvars
+    return eqn.primitive.name in WITH_EFFECTS and not eqn.outvars
+
+
+def calls_to_python(equations: Sequence[Any]) -> Iterator[str]:
+    """The names of the primitives, at any depth, that would run the program's Python: callbacks, and its own."""
+    for eqn in equations:
+        name, code = eqn.primitive.name, getattr(eqn.primitive.impl, "__code__", None)
+        if name.endswith(("_callback", "debug_print")) or (code and source.is_user_file(code.co_filename)):
+            yield name
+        for jaxpr in compat.nested(eqn):
+            yield from calls_to_python(jaxpr.eqns)
+
+
+def has_pure_callback(program: Any) -> bool:
+    """Whether it runs Python that a failed step may run again, and a run that goes on may not."""
+    return any(name not in WITH_EFFECTS for name in calls_to_python(program.jaxpr.eqns))
 
 
 def execute(eqn: Any, operands: Sequence[Any], precise: bool) -> list[Any]:
+    """Run one equation. With `precise`, it runs in float64 if it can, and its results are widened if not."""
     if precise:
         # Bit tricks and nested programs insist on their own dtypes.
         if eqn.primitive.name != "bitcast_convert_type" and not compat.nested(eqn):

@@ -1,1 +1,1 @@
-"""Describes each stretch with a non-finite result as a `Step`."""
+"""Reports what the program does with each computation's results to the session's events."""

@@ -1,239 +1,280 @@
-"""Count one thread's sound steps, and submit the others."""
+"""Turn one thread's computations into events."""
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from whynan.frameworks.jax import compat
-from whynan.frameworks.jax.compat import Program
-from whynan.frameworks.jax.dataflow.places import is_users
-from whynan.frameworks.jax.detect.failure import MAX_WAIT, OpenFailure, starts_spoiled
+from whynan import causes
+from whynan.frameworks.jax.detect.failure import OpenFailure
+from whynan.frameworks.jax.detect.saving import WrittenFiles, may_be_checkpoint
 from whynan.frameworks.jax.detect.steps import Steps, old_weights
-from whynan.frameworks.jax.detect.weights import Carried, Trained
+from whynan.frameworks.jax.detect.weights import Iterations, TrainedWeights
+from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.origins import Origins
-from whynan.frameworks.jax.record.plan import plan_program
-from whynan.frameworks.jax.record.stretch import Stretch
-from whynan.frameworks.jax.recover import Recovery
+from whynan.frameworks.jax.recover import Recovery, why_it_cannot_be_skipped
 from whynan.model.finding import Finding
 from whynan.model.history import StepStats
 from whynan.model.state import State, WeightState
-from whynan.model.step import Action, Handling, Reach, Step
+from whynan.model.step import Action, Step
 from whynan.runtime.session import Session
-from whynan.source.handling import gives_up, handling_on_stack
+
+_MAX_WAIT = 128  # steps, for which the program may hold a failed step's results without using them
+_MAX_HALVINGS = 24  # of a loss scale. One that still overflows after so many is not the reason
 
 
 class Detector:
-    def __init__(self, session: Session, origins: Origins, trained: Trained) -> None:
+    """A sound computation is counted at once. A failed step stays open until its results are used or dropped."""
+
+    def __init__(self, session: Session, origins: Origins, trained: TrainedWeights) -> None:
         self.recovery = Recovery()
-        self.failure: OpenFailure | None = None  # the one whose fate is not known yet
+        self.failure: OpenFailure | None = None
         self._session, self._origins, self._trained = session, origins, trained
         self._steps = Steps(session, origins, trained)
-        self._carried = Carried(origins)
-        self._is_spoiled = False  # the run has gone on with weights that are not finite
-        self._spoiled_by: Finding | None = None  # unless that was exempt
-        self._norms: Sequence[float] = ()
-        self._stall = self._longest_stall = 0  # steps in a row in which no weight moved
+        self._iterations = Iterations(origins)
+        self._written = WrittenFiles()  # since the failure was opened
+        self._overflows = 0  # steps in a row that a loss scaler may have thrown away
+        self._standstill = _Standstill()
 
-    def review(self, stretch: Stretch) -> None:
-        stretch.settle()
-        if stretch.tape.has_gradient:
-            self._trained.update(stretch)
-        is_iteration = not self._trained.has_begun and self._carried.mark(stretch)
+    def review(self, computation: Computation) -> None:
+        """Read a computation's results, which waits for the device, and report what they show."""
+        computation.read()
+        if computation.tape.has_gradient:
+            self._trained.update(computation)
+        is_iteration = not self._trained.has_begun and self._iterations.mark(computation)
         if is_iteration:
             self._session.report.steps = max(self._session.steps, 1)  # the first only shows as a step now
-        if stretch.bad:
-            self._keep_origins(stretch)
-        if self.failure and self._belongs_to(self.failure, stretch):
+        if computation.bad:
+            self._keep_origins(computation)
+        is_step = computation.tape.has_gradient or is_iteration
+        if self.failure and self._follow(self.failure, computation, is_step):
             return
-        if self._is_spoiled and starts_spoiled(stretch):
-            self._submit_aftermath(stretch)
-        elif stretch.tape.has_gradient:
-            self._review_step(stretch)
+        if computation.tape.has_gradient:
+            self._review_step(computation)
         elif is_iteration:
-            self._review_iteration(stretch)
-        elif stretch.bad:
-            self._review_evaluation(stretch)
-        elif stretch.tape.has_users_calls:
-            self._session.result_was_sound()
+            self._review_iteration(computation)
+        elif computation.bad:
+            self._review_evaluation(computation)
 
-    def notice_call(self, program: Program, inputs: Sequence[Any]) -> None:
-        """Do not wait for a call to be checked, if it shows that the program goes on with spoiled results."""
-        failure = self.failure
-        if failure is None or not failure.is_read_by(inputs):
-            return
-        if compat.derivatives(compat.current_source()) or plan_program(program):
-            goes_on = not failure.may_be_rejected_later
-        else:
-            goes_on = is_users(program) and not failure.is_handled and not failure.may_be_checked_by(program)
-        if goes_on:
-            self._close(failure, Reach.LASTING)
+    def before_step(self, inputs: Sequence[Any]) -> None:
+        """Report new state that is fed to another step. Waiting for that step's check would be too late to undo it."""
+        if self.failure and self.failure.has_new_state and self.failure.is_among(inputs):
+            self._report_update(self.failure)
 
-    def flush(self) -> None:
-        """Decide about an open failure by what is known now."""
+    def before_read(self, array: Any) -> None:
+        """The program is taking an array out of JAX."""
+        if self.failure and self.failure.is_among([array]):
+            self._report_if_kept(self.failure)
+
+    def before_write(self, path: str) -> None:
+        """The program is about to write a file. Whether it will put the failed step's results there cannot be seen."""
+        if self.failure and may_be_checkpoint(path):
+            self._report_if_kept(self.failure)
         if self.failure:
-            self._close_unused(self.failure)
-        self._is_spoiled &= self._spoiled_by is not None  # an ignored block does not cover what follows it
+            self._written.add(path)
 
-    def finish(self, last: Stretch | None, crashed: bool) -> None:
-        failure, location = self.failure, self.failure and self.failure.step.location
+    def decide(self) -> None:
+        """Close the open failure by what the program holds now. A compiled loop has used its own results."""
+        if failure := self.failure:
+            is_lasting = failure.has_new_state and (failure.computation.plan.is_loop or failure.is_kept)
+            (self._report_update if is_lasting else self._report_drop)(failure)
+
+    def finish(self, last: Computation | None, crashed: bool) -> None:
+        """The program is over, and `last` is what it computed after its last step."""
+        events, failure = self._session.events, self.failure
         if failure and crashed:
-            self._close(failure, Reach.DEATH)
+            events.death(self._close(failure, failure.step.state if failure.is_kept else State(WeightState.INTACT)))
+        elif failure and self._trained.has_restarted:  # it has thrown weights away before, as a sweep does
+            self._report_drop(failure)
         elif failure:
-            # A sweep or a sampler has thrown weights away before. Otherwise these are the result of the run.
-            is_result = (failure.is_used or (location and gives_up(location))) and not self._trained.has_restarted
-            if is_result or not (failure.is_handled or failure.waited):
-                self._close(failure, Reach.LASTING if failure.spoils else Reach.FINAL)
-            else:
-                self._close_unused(failure)
-        elif last and not (self._is_spoiled or self._session.report.findings):
-            step = self._steps.of_end(last, crashed)
-            if step:
-                self._session.submit(step)
+            self.decide()
+        elif last and (step := self._steps.of_end(last, crashed)):
+            (events.death if crashed else events.value_read)(step)
 
-    def _belongs_to(self, failure: OpenFailure, later: Stretch) -> bool:
-        """Close the failure if a later stretch shows its fate. Returns whether nothing more is to be said of that."""
-        computes_with_it = failure.follow(later)
-        is_step = later.tape.has_gradient or (not failure.stretch.tape.has_gradient and later.plan.weights)
+    def _follow(self, failure: OpenFailure, later: Computation, is_step: bool) -> bool:
+        """Close the failure if a later computation shows its fate. Returns whether that needs no review of its own."""
+        reads_it = failure.follow(later)
         if not is_step:
-            return computes_with_it
-        if failure.lives_on_in(later):
-            failure.is_used, failure.latest = True, later
-            failure.state = failure.state if failure.spoils else State(WeightState.SPOILED)
-            failure.waited += 1
-            return failure.may_be_rejected_later or self._close(failure, Reach.LASTING) is Action.STOP
-        if failure.spoils or failure.is_handled:
-            return self._close_unused(failure) is Action.STOP
-        if computes_with_it and later.spoiled:  # the gradients that were collected have been applied
-            self._open(later, failure.step)
-            return True
-        if failure.is_held and failure.waited < MAX_WAIT and (computes_with_it or not later.has_symptom):
-            failure.waited += 1
-            return computes_with_it
-        self._close(failure, Reach.UNKNOWN, Handling.DROPPED if failure.was_backed_off_by(later) else Handling.NONE)
-        return False
+            return reads_it
+        if later.started_spoiled or (reads_it and later.spoiled):
+            if not (failure.has_new_state or later.started_spoiled):  # the collected gradients have been applied
+                self._open(later, replace(failure.step, state=self._steps.of_update(later).state))
+                return True
+            if later.started_spoiled or later.failed("weight"):
+                failure.reached_weights()
+            return self._report_update(failure) is Action.STOP
+        if failure.later_steps < _MAX_WAIT and (reads_it or not later.has_symptom) and failure.is_kept:
+            failure.later_steps += 1
+            return reads_it
+        return self._report_drop(failure) is Action.STOP
 
-    def _review_step(self, stretch: Stretch) -> None:
-        plan = stretch.plan
+    def _review_step(self, computation: Computation) -> None:
+        plan = computation.plan
         if plan.weights:
             self._session.history.layers = plan.layers
-        has_bad_loss = bool(stretch.failed("loss", "figure"))
-        if stretch.spoiled or (stretch.failed("loss") and not plan.weights):
-            self._open(stretch, self._steps.of_update(stretch, Reach.LASTING))
-        elif stretch.unapplied and plan.may_overflow:
-            self._session.submit(self._steps.of_update(stretch, Reach.LASTING, Handling.SCALED))
-        elif stretch.unapplied:
-            self._open(stretch, self._steps.of_update(stretch, Reach.LASTING))
-        elif has_bad_loss and not plan.is_guarded:
-            self._submit_loss(stretch)
-        # A sampler that has moved may reject any number of proposals.
-        elif has_bad_loss and not (plan.may_reject and self._session.steps) and not stretch.has_moved():
-            self._session.submit(step := self._steps.of_update(stretch, Reach.LASTING, Handling.DROPPED))
-            if step.framework == "keras":  # its scaler drops the update, but the loss that `fit` gives is spoiled
-                self._session.submit(self._steps.of_update(stretch, Reach.RESULT))
+        if computation.spoiled or computation.unapplied:
+            self._open(computation, self._steps.of_update(computation))
+        elif computation.failed("loss", "figure") and not (plan.may_reject and self._session.steps):
+            self._review_loss(computation)  # a sampler that has moved may reject any number of proposals
         else:
-            self._count(stretch, self._session.steps)
+            self._count(computation, self._session.steps)
 
-    def _submit_loss(self, stretch: Stretch) -> None:
-        step = self._steps.of_update(stretch, Reach.LOSS)
-        if handling_on_stack(step.stack or ()) is not Handling.NONE:
-            step.handling = Handling.MASKED  # the weights are sound, whether or not the program keeps them
-        step.recover = functools.partial(self.recovery.carry_out, stretch, stretch)
-        first = self._session.steps
-        if self._session.submit(step) not in (Action.STOP, Action.SKIP):
-            self._count(stretch, first)
+    def _review_loss(self, computation: Computation) -> None:
+        """Report a step whose loss is not finite, while its gradients or new weights are."""
+        events, plan, first = self._session.events, computation.plan, self._session.steps
+        if plan.is_guarded and plan.weights and not computation.has_moved():
+            self._report_no_update(self._steps.of_update(computation, dropped=True), computation)
+            return
+        step, action = self._steps.of_update(computation), Action.IGNORE
+        if plan.weights and not plan.is_guarded:
+            step.recover = lambda action, finding: self._undo(computation, computation.results, action, finding)
+            action = events.update(step)
+        elif not plan.is_loop:
+            events.value_read(step)
+        if action not in (Action.STOP, Action.SKIP):
+            self._count(computation, first)
 
-    def _review_iteration(self, stretch: Stretch) -> None:
-        if failed := [index for index in stretch.failed("weight") if self._carried.made_nan(stretch, index)]:
-            self._open(stretch, self._steps.of_iteration(stretch, failed))
-        else:
-            self._session.step_done(stretch.stats(self._session.steps))
-            if stretch.bad:  # such as the output of a model that carries a cache
-                self._review_evaluation(stretch)
+    def _review_iteration(self, computation: Computation) -> None:
+        failed = [index for index in computation.failed("weight") if self._iterations.made_nan(computation, index)]
+        if failed:
+            self._open(computation, self._steps.of_iteration(computation, failed))
+            return
+        self._session.events.step_done(computation.stats(self._session.steps))
+        if computation.bad:  # such as the output of a model that carries a cache
+            self._review_evaluation(computation)
 
-    def _review_evaluation(self, stretch: Stretch) -> None:
-        if not self._is_spoiled and (step := self._steps.of_evaluation(stretch)):
-            self._session.submit(step)
+    def _review_evaluation(self, computation: Computation) -> None:
+        if step := self._steps.of_evaluation(computation):
+            self._session.events.value_read(step)
 
-    def _count(self, stretch: Stretch, first: int) -> None:
-        """`first` is the count before the stretch. Its replay may have counted some of a compiled loop's updates."""
-        session, plan = self._session, stretch.plan
-        self._is_spoiled, self._spoiled_by = False, None
-        if (last := first + plan.updates - 1) >= session.steps:
-            if session.checker:
-                self._steps.offer(stretch)
-            stats = stretch.stats(last)
-            if self._drops_spike(stretch, stats):
+    def _count(self, computation: Computation, first: int) -> None:
+        """Count a step's sound updates. `first` is the count before it, as a replay of a loop counts some of them."""
+        session, plan = self._session, computation.plan
+        last = first + plan.updates - 1
+        if last >= session.steps:
+            stats = computation.stats(last)
+            if self._has_dropped_gradients(computation, stats):
                 return
-            session.step_done(stats, updates=last + 1, sampled=plan.may_reject)
-            if plan.weights and plan.is_guarded and not plan.may_reject:
-                self._note_stall(stretch, stats.layer_norms)
+            if session.checker:
+                self._steps.offer(computation)
+            if self._drops_spike(computation, stats):
+                return
+            self._overflows = 0
+            session.events.step_done(stats, updates=last + 1, sampled=plan.may_reject)
         if session.mends_steps:
-            self.recovery.note_results(stretch)
-        if stretch.bad and len(stretch.tape.calls) > 1:
-            self._review_evaluation(stretch)
+            self.recovery.note_results(computation, computation.results)
+        if computation.bad and len(computation.tape.calls) > 1:
+            self._review_evaluation(computation)
 
-    def _drops_spike(self, stretch: Stretch, stats: StepStats) -> bool:
-        alerts, plan = self._session.alerts, stretch.plan
+    def _drops_spike(self, computation: Computation, stats: StepStats) -> bool:
+        """Give an alert for a spike. Returns whether the step was undone for it."""
+        alerts, plan = self._session.alerts, computation.plan
         spike = None if plan.may_reject else alerts.spike_in(stats, plan)
         if spike is None:
             return False
         is_one = plan.updates == 1
-        skipped = is_one and self._session.options.on_spike == "skip" and self.recovery.undo(stretch, stretch)
-        alerts.report_spike(spike, trace=self._steps.sound_trace(stretch) if is_one else None, skipped=skipped)
+        skipped = is_one and alerts.drops_spikes and self.recovery.undo(computation, computation.results)
+        alerts.report_spike(spike, trace=self._steps.sound_trace(computation) if is_one else None, skipped=skipped)
         return skipped
 
-    def _note_stall(self, stretch: Stretch, norms: Sequence[float]) -> None:
-        """A guard that drops a gradient leaves no trace but weights that stand still. So does accumulation."""
-        if norms == self._norms if self._norms else not stretch.has_moved():
-            self._stall += 1
-        else:
-            self._stall, self._longest_stall = 0, max(self._stall, self._longest_stall)
-        self._norms = norms
-        if self._stall > self._longest_stall:
-            self._session.submit(self._steps.of_stall(stretch, self._stall))
+    def _has_dropped_gradients(self, computation: Computation, stats: StepStats) -> bool:
+        """Report a step whose own guard threw its gradients away. It leaves no trace but weights that stand still.
 
-    def _open(self, stretch: Stretch, step: Step) -> None:
-        self.failure = failure = OpenFailure(stretch, step)
-        if failure.spoils and self._session.mends_steps:
-            self._close(failure, Reach.LASTING)
+        So does accumulation, and only a replay tells the two apart.
+        """
+        plan, standstill = computation.plan, self._standstill
+        if not (plan.weights and plan.is_guarded) or plan.may_reject or plan.is_loop:
+            return False
+        if standstill.is_worth_a_replay(computation, stats.layer_norms):
+            standstill.is_dropping = self._steps.has_non_finite_gradients(computation)
+        if standstill.is_dropping:
+            self._report_no_update(self._steps.of_update(computation, dropped=True), computation)
+        return standstill.is_dropping
 
-    def _close_unused(self, failure: OpenFailure) -> Action:
-        if failure.is_handled:
-            return self._close(failure, Reach.LASTING, failure.handling)
-        return self._close(failure, Reach.LASTING if failure.spoils else Reach.UNKNOWN)
+    def _open(self, computation: Computation, step: Step) -> None:
+        """Follow a failed step. Keras keeps every update, and a step that is to be mended cannot wait."""
+        self.failure = failure = OpenFailure(computation, step)
+        is_certain = step.framework == "keras" or self._session.mends_steps
+        if step.started_spoiled:
+            failure.reached_weights()
+        if step.started_spoiled or (failure.has_new_state and is_certain):
+            self._report_update(failure)
 
-    def _close(self, failure: OpenFailure, reach: Reach, handling: Handling = Handling.NONE) -> Action:
-        self.failure = None
-        step = replace(failure.step, reach=reach, handling=handling)
-        if handling is not Handling.NONE:
-            return self._session.submit(step)
+    def _close(self, failure: OpenFailure, state: State) -> Step:
+        """Stop following the failure, and return its step with the state that it has left."""
+        written, self._written, self.failure = self._written, WrittenFiles(), None
+        if state.holds_the_value and self._session.protects_weights:
+            return replace(failure.step, state=replace(state, detail=written.describe()))
+        written.discard()
+        return replace(failure.step, state=state)
+
+    def _report_if_kept(self, failure: OpenFailure) -> None:
+        if failure.has_new_state and failure.is_kept:
+            self._report_update(failure)
+
+    def _report_update(self, failure: OpenFailure) -> Action:
+        computation, step = failure.computation, self._close(failure, failure.step.state)
 
         def recover(action: Action, finding: Finding) -> State | None:
-            self._spoiled_by = finding
-            return self.recovery.carry_out(failure.stretch, failure.latest, action, finding)
+            state = self._undo(computation, failure.results_to_undo(), action, finding)
+            return state and replace(state, detail=step.state.detail)
 
-        self._spoiled_by = None
-        action = self._session.submit(replace(step, state=failure.state, recover=recover))
-        if reach is Reach.LASTING and action in (Action.CONTINUE, Action.IGNORE):
-            self._is_spoiled = failure.state.weights is WeightState.SPOILED
-            self._session.report.steps += failure.stretch.plan.updates > 0
+        action = self._session.events.update(replace(step, recover=recover))
+        if action in (Action.CONTINUE, Action.IGNORE):
+            self._session.report.steps += computation.plan.updates > 0
         return action
 
-    def _submit_aftermath(self, stretch: Stretch) -> None:
-        if self._spoiled_by:
-            step = self._steps.of_update(stretch, Reach.LASTING)
-            self._session.submit(replace(step, finding=self._spoiled_by, state=State(WeightState.SPOILED)))
-        self._session.report.steps += stretch.plan.updates > 0
+    def _report_drop(self, failure: OpenFailure) -> Action:
+        return self._report_no_update(self._close(failure, State(WeightState.INTACT)), failure.computation)
 
-    def _keep_origins(self, stretch: Stretch) -> None:
-        # A figure that is NaN in every step, and that the program keeps, must not keep every step's weights alive.
-        tape = stretch.tape
-        kinds = ("gradient", "buffer", "state") if tape.has_gradient else ("weight",)
-        is_whole_step = tape.has_gradient and len(tape.calls) == 1
-        if lasting := stretch.failed(*kinds) if is_whole_step else stretch.failed(*kinds, "other"):
-            weights = self._trained.among(tape) | old_weights(stretch)
+    def _report_no_update(self, step: Step, computation: Computation) -> Action:
+        """A loss scale is an input like any other, so its size is not known. It is given as too large."""
+        if computation.plan.may_overflow and not step.started_spoiled and self._overflows < _MAX_HALVINGS:
+            step.loss_scale = math.inf
+        self._overflows += step.repeats
+        return self._session.events.no_update(step)
+
+    def _undo(self, computation: Computation, results: Sequence[Any], action: Action, finding: Finding) -> State | None:
+        """Carry out a stop or a skip. Returns None where that cannot be done."""
+        if action is Action.SKIP and (reason := why_it_cannot_be_skipped(computation)):
+            finding.notes.append(f"this step {reason}, so whynan cannot skip it.")
+            return None
+        if action not in (Action.SKIP, Action.STOP) or causes.named(finding.cause).came_with_weights:
+            return None
+        is_undone = self.recovery.undo(computation, results, is_stop=action is Action.STOP)
+        return State(WeightState.RESTORED) if is_undone else None
+
+    def _keep_origins(self, computation: Computation) -> None:
+        """Remember the calls behind each non-finite result that a later step may read.
+
+        A figure that is NaN in every step is left out, as it would keep every step's weights alive.
+        """
+        tape = computation.tape
+        kinds = ["gradient", "buffer", "state"] if tape.has_gradient else ["weight"]
+        if not tape.has_gradient or len(tape.calls) > 1:
+            kinds.append("other")
+        if lasting := computation.failed(*kinds):
+            weights = self._trained.among(tape) | old_weights(computation)
+            number = self._session.steps
             for index in lasting:
-                self._origins.add(stretch.results[index], tape, stretch.refs[index], self._session.steps, weights)
+                self._origins.add(computation.results[index], tape, computation.refs[index], number, weights)
+
+
+class _Standstill:
+    """Counts the steps in a row in which no weight has moved."""
+
+    def __init__(self) -> None:
+        self.is_dropping = False  # the latest replay of this standstill found gradients that were not finite
+        self._norms: Sequence[float] = ()
+        self._length = self._longest = 0
+
+    def is_worth_a_replay(self, computation: Computation, norms: Sequence[float]) -> bool:
+        """Count a step. Only the longest standstill so far is replayed, each time its length doubles."""
+        if norms == self._norms if self._norms else not computation.has_moved():
+            self._length += 1
+        else:
+            self._length, self._longest, self.is_dropping = 0, max(self._length, self._longest), False
+        self._norms = norms
+        return self._length > self._longest and self._length.bit_count() == 1

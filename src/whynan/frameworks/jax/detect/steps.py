@@ -1,159 +1,160 @@
-"""Describe a stretch to the policy."""
+"""Describe a computation as a `Step`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+from collections.abc import Callable
 
 from whynan.frameworks.jax import arrays
+from whynan.frameworks.jax.dataflow import primitives
 from whynan.frameworks.jax.dataflow.graph import place_of
-from whynan.frameworks.jax.detect.weights import Trained
+from whynan.frameworks.jax.detect.failure import state_after
+from whynan.frameworks.jax.detect.weights import TrainedWeights
+from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.origins import Origins
-from whynan.frameworks.jax.record.stretch import Stretch
+from whynan.frameworks.jax.record.plan import Kind
 from whynan.frameworks.jax.recover import save_state
 from whynan.frameworks.jax.replay.builder import TraceBuilder
 from whynan.frameworks.jax.replay.trace import changed
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.step import Handling, Reach, Step
-from whynan.model.trace import SymptomKind, Trace
+from whynan.model.step import Part, Step
+from whynan.model.trace import ReplayError, SymptomKind, Trace
 from whynan.runtime.session import Session
-from whynan.source.handling import handling_on_stack
 
 _LAST_CALLS = 8  # the calls that an exception can be about
-_WORDS = {"loss": "the loss", "weight": "the weights", "gradient": "the gradients"}
+_WORDS: dict[Kind, str] = {"loss": "the loss", "weight": "the weights", "gradient": "the gradients"}
 
 
 class Steps:
-    """Nothing here runs a stretch again. That waits until the policy asks for a finding."""
+    """A `Step` only holds the means to run a computation again. The core decides whether that is done."""
 
-    def __init__(self, session: Session, origins: Origins, trained: Trained) -> None:
+    def __init__(self, session: Session, origins: Origins, trained: TrainedWeights) -> None:
         self._session, self._origins, self._trained = session, origins, trained
         self._builder = TraceBuilder(session, origins)
 
-    def of_update(self, stretch: Stretch, reach: Reach, handling: Handling = Handling.NONE) -> Step:
-        number, dropped = self._session.steps, handling is not Handling.NONE or not stretch.plan.weights
-        trace = functools.partial(self._builder.of_step, stretch, number, dropped)
-        step = self._describe(stretch, reach, trace, handling=handling)
-        step.repeats = max(stretch.plan.updates, 1) if dropped else 1
-        step.save = functools.partial(save_state, stretch) if stretch.plan.weights else None
-        return step if stretch.has_symptom else replace(step, refine=self._if_it_has_symptoms)
+    def of_update(self, computation: Computation, dropped: bool = False) -> Step:
+        """Describe a training step. `dropped` says that its own guard kept the weights as they were."""
+        plan = computation.plan
+        trace = functools.partial(self._builder.of_step, computation, self._session.steps, dropped or not plan.weights)
+        step = self._describe(computation, trace)
+        step.non_finite = _non_finite(computation, dropped)
+        step.state, step.started_spoiled = state_after(computation), computation.started_spoiled
+        if dropped:
+            step.repeats = plan.updates
+        if plan.weights:
+            step.save = functools.partial(save_state, computation)
+        if not computation.has_symptom:
+            step.refine = self._if_it_has_symptoms
+        return step
 
-    def sound_trace(self, stretch: Stretch, iteration: int = 0) -> Callable[[], Trace]:
-        return functools.partial(self._builder.of_sound_step, stretch, self._session.steps, iteration)
-
-    def offer(self, stretch: Stretch) -> None:
-        """Hand a sound step to `whynan check`, or the first two of a compiled loop."""
-        for iteration in range(min(stretch.plan.updates, 2)):
-            if checker := self._session.checker:
-                checker.offer(self.sound_trace(stretch, iteration), changed)
-
-    def of_stall(self, stretch: Stretch, length: int) -> Step:
-        """No weight has moved for `length` steps. Only a replay shows whether their gradients were thrown away."""
-        number, tape = max(self._session.steps - length * stretch.plan.updates, 0), stretch.tape
-        handling = Handling.SCALED if stretch.plan.may_overflow else Handling.DROPPED
-        trace = functools.partial(self._builder.of_step, stretch, number, True)
-        step = self._describe(stretch, Reach.LASTING, trace, lambda: (hash(tape.wiring()), length.bit_length()))
-        return replace(step, handling=handling, repeats=length, refine=self._if_it_has_symptoms)
-
-    def of_iteration(self, stretch: Stretch, failed: list[int]) -> Step:
-        """The first iteration only shows as one when the second is fed its results."""
-        origin = self._origins.of(stretch.replaced(failed[0]))
+    def of_iteration(self, computation: Computation, failed: list[int]) -> Step:
+        """Describe a call that was fed its own results. The first call only shows as an iteration at the second."""
+        origin = self._origins.of(computation.replaced(failed[0]))
         if origin and origin.has_nan:
-            return self._describe(stretch, Reach.LASTING, functools.partial(self._builder.of_origin, origin))
-        refs, weights = [stretch.refs[index] for index in failed], old_weights(stretch)
-        trace = functools.partial(self._builder.of_results, stretch.tape, self._session.steps, refs, "weight", weights)
-        return self._describe(stretch, Reach.LASTING, trace)
+            trace = functools.partial(self._builder.of_origin, origin)
+        else:
+            refs, weights = [computation.refs[index] for index in failed], old_weights(computation)
+            number = self._session.steps
+            trace = functools.partial(self._builder.of_results, computation.tape, number, refs, "weight", weights)
+        step = self._describe(computation, trace)
+        step.non_finite, step.state = ["new state"], state_after(computation)
+        step.started_spoiled = computation.started_spoiled
+        return step
 
-    def of_evaluation(self, stretch: Stretch) -> Step | None:
-        """Of results that are not finite beside a model, only a replay tells an output or a loss from a metric."""
-        results, refs = stretch.results, stretch.refs
-        suspects = [i for i in stretch.failed("other") if results[i].size == 1 or arrays.has_nan(results[i])]
-        if not suspects or not ((weights := self._trained.among(stretch.tape)) or stretch.plan.weights):
+    def of_evaluation(self, computation: Computation) -> Step | None:
+        """Describe the non-finite results of a call that read a model's weights. In an array, only NaN counts."""
+        results, tape = computation.results, computation.tape
+        suspects = [i for i in computation.failed("other") if results[i].size == 1 or arrays.has_nan(results[i])]
+        if not suspects or self._reads_spoiled_weights(computation):
             return None
-        handlings = {index: _handling(stretch, index) for index in suspects}
-        found = [kind for kind in (Handling.NONE, Handling.DROPPED) if kind in handlings.values()]
-        handling = found[0] if found else Handling.MASKED
-        suspects = [index for index in suspects if handlings[index] is handling]
-        trace = functools.partial(self._builder.of_evaluation, stretch, self._session.steps, weights, suspects)
-        sites = frozenset((_site(stretch, index), arrays.has_nan(results[index])) for index in suspects)
-        step = self._describe(stretch, Reach.RESULT, trace, lambda: sites, refs[suspects[-1]].call, handling)
-        return replace(step, refine=self._if_it_has_symptoms)
+        weights = self._trained.among(tape)
+        if not (weights or computation.plan.weights):
+            return None
+        trace = functools.partial(self._builder.of_evaluation, computation, self._session.steps, weights, suspects)
+        step = self._describe(computation, trace, computation.refs[suspects[-1]].call)
+        step.refine = self._if_it_has_symptoms
+        return step
 
-    def of_end(self, stretch: Stretch, crashed: bool) -> Step | None:
-        """What the program computed last is its result, or what its exception is about."""
-        tape, results = stretch.tape, stretch.results
+    def of_end(self, computation: Computation, crashed: bool) -> Step | None:
+        """Describe what the program computed last: what its exception is about, or its result if it never trained."""
+        tape, results = computation.tape, computation.results
+        if not results or self._reads_spoiled_weights(computation):
+            return None
+        if not crashed and (self._trained.has_begun or self._session.report.findings):
+            return None
         first = len(tape.calls) - (_LAST_CALLS if crashed else 1)
         suspects = [
-            index
-            for index in stretch.bad
-            if stretch.refs[index].call >= first
-            and (results[index].size == 1 or (crashed and not arrays.looks_deliberate(results[index])))
+            computation.refs[index]
+            for index in computation.bad
+            if results[index].size == 1 or (crashed and not arrays.looks_deliberate(results[index]))
         ]
-        if not suspects:
-            return None
-        ref = stretch.refs[suspects[-1]]
-        # What Keras computes last is a metric. Its loss was checked with the evaluation.
-        is_metric = self._trained.has_begun or place_of(tape, ref.call).framework == "keras"
-        if not crashed and (is_metric or _handling(stretch, suspects[-1]) is not Handling.NONE):
+        if not suspects or suspects[-1].call < first:
             return None
         kind: SymptomKind = "exception" if crashed else "loss"
         weights = self._trained.among(tape)
-        trace = functools.partial(self._builder.of_results, tape, self._session.steps, [ref], kind, weights)
-        return self._describe(stretch, Reach.DEATH if crashed else Reach.FINAL, trace, call=ref.call)
+        trace = functools.partial(self._builder.of_results, tape, self._session.steps, suspects[-1:], kind, weights)
+        return self._describe(computation, trace, suspects[-1].call)
 
-    def _describe(
-        self,
-        stretch: Stretch,
-        reach: Reach,
-        trace: Callable[[], Trace],
-        signature: Callable[[], Hashable] | None = None,
-        call: int | None = None,
-        handling: Handling = Handling.NONE,
-    ) -> Step:
-        place = place_of(stretch.tape, call)
+    def sound_trace(self, computation: Computation, iteration: int = 0) -> Callable[[], Trace]:
+        return functools.partial(self._builder.of_sound_step, computation, self._session.steps, iteration)
+
+    def offer(self, computation: Computation) -> None:
+        """Hand a sound step to `whynan check`, or the first two of a compiled loop."""
+        for iteration in range(min(computation.plan.updates, 2)):
+            if checker := self._session.checker:
+                checker.offer(self.sound_trace(computation, iteration), changed)
+
+    def has_non_finite_gradients(self, computation: Computation) -> bool:
+        """Replay a step whose results are all finite, to see what its guard saw."""
+        try:
+            return bool(self._builder.of_step(computation, self._session.steps, dropped=True).symptoms)
+        except ReplayError:
+            return False
+
+    def _reads_spoiled_weights(self, computation: Computation) -> bool:
+        """Whether it only shows the effects of a failed update, which has been reported."""
+        tape = computation.tape
+        weights = self._trained.among(tape) if self._trained.has_begun else ()
+        return any(arrays.is_spoiled(tape.contents(array)) for array in tape.sources if id(array) in weights)
+
+    def _describe(self, computation: Computation, trace: Callable[[], Trace], call: int | None = None) -> Step:
+        """Where the step has host callbacks, `trace` itself refuses them for as long as the run goes on."""
+        tape = computation.tape
+        place = place_of(tape, call)
+        has_callbacks = any(primitives.has_pure_callback(call.program) for call in tape.calls)
         return Step(
             framework=place.framework,
             number=self._session.steps,
-            symptom=_symptom(stretch),
-            reach=reach,
+            symptom=_symptom(computation),
             trace=trace,
-            handling=handling,
+            passive_trace=trace if has_callbacks else None,
             location=place.location,
             stack=place.callers,
-            signature=signature or (lambda: (hash(stretch.tape.wiring()), tuple(stretch.bad))),
+            signature=lambda: (hash(tape.wiring()), tuple(computation.bad)),
         )
 
     def _if_it_has_symptoms(self, diagnosis: Diagnosis) -> Diagnosis | None:
-        if diagnosis.trace is None:
-            self._session.warn(" ".join(["a value that is not finite came out of JAX.", *diagnosis.finding.notes[:1]]))
-        return diagnosis if diagnosis.trace and diagnosis.trace.symptoms else None
+        """Call it a false alarm if a replay shows that the value is no loss, gradient or output."""
+        return None if diagnosis.trace and not diagnosis.trace.symptoms else diagnosis
 
 
-def old_weights(stretch: Stretch) -> frozenset[int]:
-    return frozenset(id(stretch.replaced(index)) for index in stretch.plan.weights)
+def old_weights(computation: Computation) -> frozenset[int]:
+    """The ids of the weights that a step began with."""
+    return frozenset(id(computation.replaced(index)) for index in computation.plan.weights)
 
 
-def _site(stretch: Stretch, index: int) -> Hashable:
-    ref = stretch.refs[index]
-    return tuple(place_of(stretch.tape, ref.call).callers), ref.position
+def _non_finite(computation: Computation, dropped: bool) -> list[Part]:
+    """Where a scale may be at work, the loss that a step returns may be the scaled one."""
+    is_scaled = computation.plan.may_overflow and computation.unapplied
+    seen: dict[Part, object] = {
+        "loss": computation.failed("loss", "figure") and not is_scaled,
+        "gradients": computation.unapplied or dropped,
+        "new state": computation.spoiled,
+    }
+    return [part for part, failed in seen.items() if failed]
 
 
-def _handling(stretch: Stretch, index: int) -> Handling:
-    """A result is DROPPED only if nothing is left of it, nor of the same function's results for other batches."""
-    ref = stretch.refs[index]
-    if handling_on_stack(place_of(stretch.tape, ref.call).callers) is Handling.NONE:
-        return Handling.NONE
-    calls, sound = stretch.tape.calls, (other for other in stretch.plan.checked if other not in stretch.bad)
-    has_others = any(
-        (other := stretch.refs[number]).call != ref.call and calls[other.call].program is calls[ref.call].program
-        for number in sound
-    )
-    return Handling.MASKED if has_others or arrays.has_finite(stretch.results[index]) else Handling.DROPPED
-
-
-def _symptom(stretch: Stretch) -> str:
-    lasting = (stretch.plan.lasting.get(index) for index in stretch.spoiled)
-    named = [words for kind, words in _WORDS.items() if stretch.failed(kind)] or [*dict.fromkeys(filter(None, lasting))]
-    *others, last = named or ["a result"]
+def _symptom(computation: Computation) -> str:
+    named = [words for kind, words in _WORDS.items() if computation.failed(kind)]
+    *others, last = named or state_after(computation).spoiled or ["a result"]
     return f"{', '.join(others)} and {last} became non-finite" if others else f"{last} became non-finite"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from whynan.frameworks.jax import arrays
-from whynan.frameworks.jax.tape import OUTSIDE, Ref, Tape
+from whynan.frameworks.jax.tape import Ref, Tape
 from whynan.model.finding import Finding
 
 _FIRST, _LATEST = 4, 4  # how many tapes to keep: those of the set-up, and the most recent ones
@@ -15,6 +15,8 @@ _FIRST, _LATEST = 4, 4  # how many tapes to keep: those of the set-up, and the m
 
 @dataclass(eq=False)
 class Origin:
+    """The calls that made a non-finite array, which is result `ref` of `tape`."""
+
     tape: Tape
     ref: Ref
     step: int
@@ -42,19 +44,10 @@ class Origins:
         if not array.is_fully_addressable:
             return
         has_nan = arrays.has_nan(array)
-        older = [origin for position in _sources_of(tape, ref) if (origin := self.of(tape.sources[position]))]
+        older = [origin for source in tape.sources_of(ref) if (origin := self.of(source))]
         origin = next((origin for origin in older if origin.has_nan >= has_nan), None)
         entries = {key: entry for key, entry in self._entries.items() if entry[0]() is not None}
         entries[id(array)] = weakref.ref(array), origin or Origin(tape, ref, step, weights, has_nan)
         tapes = list(dict.fromkeys(entry[1].tape for entry in entries.values()))
         kept = {*tapes[:_FIRST], *tapes[-_LATEST:]}
         self._entries = dict([item for item in entries.items() if item[1][1].tape in kept][-256:])
-
-
-def _sources_of(tape: Tape, ref: Ref) -> list[int]:
-    calls, sources = {ref.call}, []
-    for number in range(ref.call, -1, -1):
-        for read in tape.calls[number].inputs if number in calls else ():
-            if type(read) is Ref:
-                sources.append(read.position) if read.call == OUTSIDE else calls.add(read.call)
-    return sources

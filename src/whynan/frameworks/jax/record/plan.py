@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -28,6 +28,8 @@ _SEARCHED_VALUES = 200
 
 @dataclass(eq=False)
 class Plan:
+    """The roles of a computation's results and sources, which are given by their positions."""
+
     kinds: list[Kind]  # one for each result
     replaces: dict[int, int] = field(default_factory=dict)  # result -> the source that it is the new value of
     roles: dict[int, Role] = field(default_factory=dict)  # of each source that is not data
@@ -39,6 +41,7 @@ class Plan:
     gradients: list[int] = field(default_factory=list)
     loss: int | None = None  # the result that stands for the loss in the history
     updates: int = 0
+    is_loop: bool = False  # its updates are made in a compiled loop
     is_guarded: bool = False  # it tests its own loss or gradients
     may_reject: bool = False  # it compares its loss, so it may throw a finite step away too
     may_overflow: bool = False  # a loss scale may be at work, so that gradients are allowed to overflow
@@ -47,8 +50,13 @@ class Plan:
     def layers(self) -> list[str]:
         return [name or f"weight of shape {list(shape)}" for name, shape in zip(self.names, self.shapes, strict=True)]
 
+    def name_of(self, shape: tuple[int, ...]) -> str | None:
+        """The name of the only weight of this shape."""
+        return self.names[self.shapes.index(shape)] if self.shapes.count(shape) == 1 else None
+
 
 def plan_tape(tape: Tape, refs: Sequence[Ref]) -> Plan:
+    """Work out the plan of a tape that takes a gradient, and whose results are `refs`. It needs no values."""
     graph = outline(tape)
     results = [graph.result(ref) for ref in refs]
     passes = Passes(graph, filter(None, results))
@@ -56,28 +64,35 @@ def plan_tape(tape: Tape, refs: Sequence[Ref]) -> Plan:
     plan.is_guarded = plan.may_reject or passes.tests_finiteness
     _name_losses(plan, passes, results)
     _name_state(plan, passes, results)
-    gradients = set(graph.downstream(passes.gradients, lambda node: node.name in PASSIVE))
-    for index, value in enumerate(results):
-        is_derived = value in passes.derived and is_float(value)
-        if plan.kinds[index] == "other" and (value in gradients or (is_derived and not plan.weights)):
-            plan.kinds[index] = "gradient"
-        elif plan.kinds[index] == "state" and not plan.weights and not is_derived:
-            plan.kinds[index] = "other"  # it only happens to be on the same tape
+    _name_gradients(plan, passes, results)
     if plan.weights:
-        plan.updates = max(1, sum(_updates_in_loops(call.program.jaxpr) for call in tape.calls))
+        in_loops = sum(_updates_in_loops(call.program.jaxpr) for call in tape.calls)
+        plan.updates, plan.is_loop = max(1, in_loops), in_loops > 0
         _find_lasting(plan, passes, results)
     else:
         _find_differentiated(plan, passes)
         consumed = any(graph.readers(value) for value in passes.gradients)
         plan.updates = int(not consumed or all(call.is_users for call in tape.calls))  # the host updates, if anyone
-    plan.gradients = [index for index, kind in enumerate(plan.kinds) if kind == "gradient"]
     unread = ("state", "moving") if plan.weights else ("moving",)
     floats = (index for index, value in enumerate(results) if value and is_float(value))
     plan.checked = [index for index in floats if plan.kinds[index] not in unread or index in plan.lasting]
     return plan
 
 
+def _name_gradients(plan: Plan, passes: Passes, results: list[Value | None]) -> None:
+    """Mark the results that are gradients. Where no weight is updated, so is anything computed from one."""
+    gradients = set(passes.graph.downstream(passes.gradients, lambda node: node.name in PASSIVE))
+    for index, value in enumerate(results):
+        is_derived = value in passes.derived and is_float(value)
+        if plan.kinds[index] == "other" and (value in gradients or (is_derived and not plan.weights)):
+            plan.kinds[index] = "gradient"
+            plan.gradients.append(index)
+        elif plan.kinds[index] == "state" and not plan.weights and not is_derived:
+            plan.kinds[index] = "other"  # it only happens to be on the same tape
+
+
 def _name_losses(plan: Plan, passes: Passes, results: list[Value | None]) -> None:
+    """Mark the results that are a loss or a figure, and choose the one that the history keeps."""
     graph = passes.graph
     losses = list(graph.downstream(passes.losses, lambda node: node.name in PASSIVE and len(node.inputs) == 1))
     figures = list(graph.downstream(passes.losses, lambda node: node.place.outer_pass != "transpose"))
@@ -93,19 +108,8 @@ def _name_losses(plan: Plan, passes: Passes, results: list[Value | None]) -> Non
 
 
 def _name_state(plan: Plan, passes: Passes, results: list[Value | None]) -> None:
-    """A result is the new value of the nearest source of its shape and dtype that it is computed from."""
-    positions = {slot.value: position for position, slot in enumerate(passes.graph.sources)}
-    matches = []
-    for index, value in enumerate(results):
-        if value is None or plan.kinds[index] == "loss":
-            continue
-        reach = math.inf
-        if plan.kinds[index] == "figure":  # a running total is state, and a weighted term is not
-            reach = int(value.producer is not None and value.producer.name != "mul")
-        for old, distance in _near(value).items():
-            if old in positions and distance <= reach and (old.shape, old.dtype) == (value.shape, value.dtype):
-                matches.append((value not in passes.derived, distance, index, positions[old], value, old))
-    for _, _, index, position, value, old in sorted(matches, key=lambda match: match[:4]):
+    """Pair each result that is state with the source that it replaces, and give both their roles."""
+    for _, _, index, position, value, old in sorted(_possible_pairs(plan, passes, results), key=lambda pair: pair[:4]):
         if index in plan.replaces or position in plan.roles:
             continue
         kind: Kind = "state"
@@ -114,18 +118,34 @@ def _name_state(plan: Plan, passes: Passes, results: list[Value | None]) -> None
         plan.replaces[index], plan.roles[position] = position, _ROLES[kind]
         if plan.kinds[index] == "other":
             plan.kinds[index] = kind
-    plan.weights = [index for index, kind in enumerate(plan.kinds) if kind == "weight"]
-    names = {
-        position: value.source.name
-        for value, position in positions.items()
-        if isinstance(value, Value) and value.source
-    }
-    plan.shapes = [value.shape for index in plan.weights if (value := results[index])]
-    plan.names = [names[plan.replaces[index]] for index in plan.weights]
+    for index, kind in enumerate(plan.kinds):
+        if kind == "weight":
+            old = passes.graph.sources[plan.replaces[index]].value
+            assert isinstance(old, Value) and old.source
+            plan.weights.append(index)
+            plan.shapes.append(old.shape)
+            plan.names.append(old.source.name)
+
+
+def _possible_pairs(plan: Plan, passes: Passes, results: list[Value | None]) -> Iterator[tuple[Any, ...]]:
+    """Each result with each source of its shape and dtype that it is computed from.
+
+    The tuples sort with the best pair first: a result that comes from a gradient, and then the nearest source.
+    """
+    positions = {slot.value: position for position, slot in enumerate(passes.graph.sources)}
+    for index, value in enumerate(results):
+        if value is None or plan.kinds[index] == "loss":
+            continue
+        reach = math.inf
+        if plan.kinds[index] == "figure":  # a running total is state, and a weighted term is not
+            reach = int(value.producer is not None and value.producer.name != "mul")
+        for old, distance in _near(value).items():
+            if old in positions and distance <= reach and (old.shape, old.dtype) == (value.shape, value.dtype):
+                yield value not in passes.derived, distance, index, positions[old], value, old
 
 
 def _find_lasting(plan: Plan, passes: Passes, results: list[Value | None]) -> None:
-    """State that is not shaped like a weight is a metric, a history, or a line search's notes."""
+    """Find the other state that training builds on. What is not shaped like a weight is a metric or a history."""
     weights = [value for index in plan.weights if (value := results[index])]
     averaged = set(passes.graph.downstream(weights, lambda node: True))
     shapes = {shape for shape in plan.shapes if shape} or {()}
@@ -198,7 +218,7 @@ def _takes_gradient(jaxpr: Any) -> bool:
 
 
 def _updates_in_loops(jaxpr: Any) -> int:
-    """A `while_loop` counts as one iteration, since its length is not known from outside."""
+    """Count the updates in compiled loops. A `while_loop` counts as one, since its length is not known from outside."""
     updates = 0
     for eqn in jaxpr.eqns:
         if plan := plan_training_loop(eqn):

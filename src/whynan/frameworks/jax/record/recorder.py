@@ -1,4 +1,4 @@
-"""Cut one thread's stream of compiled calls into steps and the stretches between them."""
+"""Cut one thread's stream of compiled calls into steps and the computations between them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from whynan.frameworks.jax.arrays import is_float
 from whynan.frameworks.jax.compat import Copies, Program
 from whynan.frameworks.jax.dataflow import names
 from whynan.frameworks.jax.dataflow.places import is_users
+from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.plan import Plan, plan_program, plan_tape
-from whynan.frameworks.jax.record.stretch import Stretch
 from whynan.frameworks.jax.tape import Ref, Tape, result_refs
 from whynan.runtime.pending import CheckQueue, PendingCheck
 
@@ -22,7 +22,7 @@ _KEPT_PLANS = 16
 class Recorder:
     """A jitted step that updates the weights is a tape by itself. Any other step runs from one gradient to the next."""
 
-    def __init__(self, review: Callable[[Stretch], None], flush: Callable[[], None]) -> None:
+    def __init__(self, review: Callable[[Computation], None], flush: Callable[[], None]) -> None:
         self.tape = Tape()
         self.pending = CheckQueue(flush)
         self._review = review
@@ -30,7 +30,7 @@ class Recorder:
         self._plans: dict[Hashable, Plan] = {}
 
     def record(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], copies: Copies | None) -> int:
-        """Returns how many of the pending checks are due: those from before the step that this call belongs to."""
+        """Add a call. Returns how many of the pending checks are due: those from before this call's step."""
         source = compat.current_source()
         derivatives = compat.derivatives(source)
         plan = None if derivatives else plan_program(program)
@@ -46,7 +46,7 @@ class Recorder:
             self.cut()
         if plan is not None and plan.weights:
             tape = Tape.of_one_call(program, inputs, source)
-            self._check(Stretch(tape, result_refs(len(outputs)), outputs, plan))
+            self._check(Computation(tape, result_refs(len(outputs)), outputs, plan))
         else:
             tape = self.tape
             tape.add(program, inputs, outputs, source, is_users(program) or plan is not None, bool(plan or derivatives))
@@ -61,7 +61,8 @@ class Recorder:
         if not self._going_forward and (plan_program(program) or self._ends_before(program, inputs)):
             self.cut()
 
-    def cut(self, at_end: bool = False) -> Stretch | None:
+    def cut(self, at_end: bool = False) -> Computation | None:
+        """End the open tape, and queue the check of its results."""
         tape, self.tape = self.tape, Tape()
         if not tape.calls:
             return None
@@ -71,20 +72,23 @@ class Recorder:
             plan = self._plan(tape, refs, results)
         else:
             plan = Plan(["other"] * len(refs), checked=[i for i, array in enumerate(results) if is_float(array.dtype)])
-        self._check(stretch := Stretch(tape, refs, results, plan))
-        return stretch
+        self._check(computation := Computation(tape, refs, results, plan))
+        return computation
 
-    def _check(self, stretch: Stretch) -> None:
-        self.pending.add(PendingCheck(stretch.measurement.is_ready, functools.partial(self._review, stretch)))
+    def _check(self, computation: Computation) -> None:
+        self.pending.add(PendingCheck(computation.measurement.is_ready, functools.partial(self._review, computation)))
 
     def _ends_before(self, program: Program, inputs: Sequence[Any]) -> bool:
         """An evaluation is a tape for each call, and one that its weights come into from outside."""
         tape = self.tape
         if tape.is_full or tape.has_gradient:
             return tape.is_full
-        return tape.has_called(program) or any(tape.has_made(inputs[i]) for i in names.weight_positions(program)[:1])
+        return tape.has_called(program) or any(
+            tape.has_made(inputs[i]) for i in names.keras_weight_positions(program)[:1]
+        )
 
     def _plan(self, tape: Tape, refs: list[Ref], results: list[Any]) -> Plan:
+        """Plan a step that is spread over many calls. Later steps with the same wiring share the plan."""
         key = tape.wiring(), tuple(refs)
         plan = self._plans.pop(key, None)
         if plan is None:

@@ -1,24 +1,24 @@
-"""Build the trace of a stretch that went wrong."""
+"""Build the trace of a computation."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.dataflow.graph import Slot, place_of
 from whynan.frameworks.jax.dataflow.passes import Passes, upstream
+from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.origins import Origin, Origins
-from whynan.frameworks.jax.record.stretch import Stretch
 from whynan.frameworks.jax.replay.rounding import round_as_compiled
 from whynan.frameworks.jax.replay.symptoms import evaluation_symptoms, label_outside_training, step_symptoms
 from whynan.frameworks.jax.replay.trace import JaxTrace
-from whynan.frameworks.jax.replay.unroll import FailedUpdate, Unrolling
+from whynan.frameworks.jax.replay.unroll import UnrolledStep, Unrolling, UpdateEntered
 from whynan.frameworks.jax.tape import Ref, Tape
-from whynan.model.finding import Finding
+from whynan.model.finding import UNKNOWN, Finding
 from whynan.model.trace import ReplayError, Role, Symptom, SymptomKind, Value
 from whynan.runtime.session import Session
 
@@ -30,66 +30,53 @@ class TraceBuilder:
         self._session = session
         self._origins = origins
 
-    def of_step(self, stretch: Stretch, number: int, dropped: bool = False) -> JaxTrace:
-        """It has no symptoms if the step turns out to be sound. `dropped` makes its gradients count."""
+    def of_step(self, computation: Computation, number: int, dropped: bool = False) -> JaxTrace:
+        """Trace a suspect step. It has no symptoms if it is sound. `dropped` makes gradients count."""
 
-        def count_update(sound: Stretch) -> None:
+        def count_update(sound: Computation) -> None:
             nonlocal number
             self._session.history.add(sound.stats(number))
             number += sound.plan.updates
             self._session.report.steps = max(self._session.steps, number)
 
-        tape, notes = stretch.tape, []
-        graph = Unrolling(tape, stretch.has_symptom, count_update)
-        with compat.aside():
-            try:
-                graph.add_tape(tape)
-                inputs, results = graph.sources, [graph.result(ref) for ref in stretch.refs]
-            except FailedUpdate as failed:
-                stretch, inputs, results, notes = failed.stretch, failed.inputs, failed.results, [failed.note]
-        if stretch.has_symptom and graph.spoiled.isdisjoint(_pick(results, stretch.bad)):
+        graph = self._graph(computation.tape, count_update)
+        step = _unroll_step(graph, computation)
+        if step.computation.has_symptom and graph.non_finite.isdisjoint(_pick(step.results, step.computation.bad)):
             with self._session.guard("repeating the rounding of compiled code"):
                 round_as_compiled(graph)
-        _give_roles(inputs, stretch.plan.roles)
-        passes = Passes(graph, filter(None, results))
-        passes.label()
-        return self._trace(graph, tape, number, step_symptoms(graph, passes, stretch, results, dropped), notes)
+        symptoms = step_symptoms(graph, _label(graph, step), step.computation, step.results, dropped)
+        return self._trace(graph, computation.tape, number, symptoms, step.notes)
 
-    def of_sound_step(self, stretch: Stretch, number: int, iteration: int) -> JaxTrace:
-        """`iteration` chooses among the updates of a compiled loop."""
-        tape = stretch.tape
-        graph = Unrolling(tape, False, lambda _: None)
+    def of_sound_step(self, computation: Computation, number: int, iteration: int) -> JaxTrace:
+        """Trace a step that came out finite. `iteration` chooses among the updates of a compiled loop."""
+        graph = self._graph(computation.tape, lambda _: None)
         graph.wanted_update = iteration
-        with compat.aside():
-            try:
-                graph.add_tape(tape)
-                inputs, results = graph.sources, [graph.result(ref) for ref in stretch.refs]
-            except FailedUpdate as entered:
-                stretch, inputs, results = entered.stretch, entered.inputs, entered.results
-        _give_roles(inputs, stretch.plan.roles)
-        passes = Passes(graph, filter(None, results))
-        passes.label()
+        passes = _label(graph, _unroll_step(graph, computation))
         symptoms = [Symptom("loss", value) for value in passes.losses]
         symptoms += [Symptom("gradient", value) for value in dict.fromkeys(passes.gradients)]
-        return self._trace(graph, tape, number + iteration, symptoms)
+        return self._trace(graph, computation.tape, number + iteration, symptoms)
 
-    def of_evaluation(self, stretch: Stretch, number: int, weights: frozenset[int], suspects: list[int]) -> JaxTrace:
-        graph, results = _unroll(stretch.tape, stretch.refs, weights, is_certain=False)
-        _give_roles(graph.sources, stretch.plan.roles)
-        trained = _pick(results, stretch.plan.weights) or _weights_of(graph)
+    def of_evaluation(
+        self, computation: Computation, number: int, weights: frozenset[int], suspects: list[int]
+    ) -> JaxTrace:
+        """Trace calls that read the `weights` and made no update. `suspects` are their non-finite results."""
+        graph, results = self._unroll(computation.tape, computation.refs, weights)
+        _give_roles(graph.sources, computation.plan.roles)
+        trained = _pick(results, computation.plan.weights) or _weights_of(graph)
         label_outside_training(graph, trained, preparing=False)
-        symptoms = evaluation_symptoms(graph, trained, [*filter(None, results)], _pick(results, suspects))
-        return self._trace(graph, stretch.tape, number, symptoms)
+        symptoms = evaluation_symptoms(graph, trained, _pick(results, suspects))
+        return self._trace(graph, computation.tape, number, symptoms)
 
     def of_results(
         self, tape: Tape, number: int, refs: Sequence[Ref], kind: SymptomKind, weights: frozenset[int]
     ) -> JaxTrace:
-        graph, results = _unroll(tape, refs, weights)
+        """Trace the way to some results of a tape, which are all symptoms of one `kind`."""
+        graph, results = self._unroll(tape, refs, weights)
         return self._trace(graph, tape, number, [Symptom(kind, value) for value in results if value], reads_data=False)
 
     def of_origin(self, origin: Origin, preparing: bool = False) -> JaxTrace:
-        """`preparing` says that its result became a model's data."""
-        graph, results = _unroll(origin.tape, [origin.ref], origin.weights)
+        """Trace the making of a non-finite array. `preparing` says that it became a model's data."""
+        graph, results = self._unroll(origin.tape, [origin.ref], origin.weights)
         if preparing and not origin.tape.has_gradient:
             label_outside_training(graph, _weights_of(graph), preparing)
         symptoms = [Symptom("weight", value) for value in results if value]
@@ -104,8 +91,9 @@ class TraceBuilder:
         notes: Sequence[str] = (),
         reads_data: bool = True,
     ) -> JaxTrace:
+        """Keep the ops behind the symptoms, and those under a derivative, which may be their forward ops."""
         needed = set(upstream(symptom.value for symptom in symptoms))
-        for value in needed & graph.spoiled & graph.arrays.keys():
+        for value in needed & graph.non_finite & graph.arrays.keys():
             self._explain_source(value, graph.contents[value], graph.arrays[value], reads_data)
         nodes = [node for node in graph.nodes if node.place.derivatives or not needed.isdisjoint(node.outputs)]
         kept = set(upstream(value for node in nodes for value in node.outputs)) | needed
@@ -122,6 +110,7 @@ class TraceBuilder:
         )
 
     def _explain_source(self, value: Value, contents: Any, array: Any, reads_data: bool) -> None:
+        """Say where a non-finite input came from: it is deliberate, or an earlier tape made it, or it is bad data."""
         source, origin = value.source, self._origins.of(contents)
         assert source is not None
         if origin is not None and origin.finding is None and not origin.is_deliberate:
@@ -134,33 +123,52 @@ class TraceBuilder:
             origin.tape.has_gradient or origin.weights or origin.is_iteration
         ):
             source.location = origin.finding.location  # they were set up that way
-        elif origin.finding.cause != "unknown":
+        elif origin.finding.is_explained:
             source.origin = origin.finding
             if source.role == "data":  # it was harmless until a batch used it
                 origin.finding.step = None
 
     def _diagnose(self, origin: Origin, preparing: bool) -> None:
-        """Leaves no finding for an infinity that the program wrote out, as in a mask."""
+        """Fill in the origin's finding. There is none for an infinity that the program wrote out, as in a mask."""
         trace = self.of_origin(origin, preparing)
         literals = (operand for op in trace.ops for operand in op.inputs if isinstance(operand, float))
         origin.is_deliberate = not origin.has_nan and (not trace.symptoms or any(map(math.isinf, literals)))
         if not origin.is_deliberate:
-            seen = Finding("unknown", "", step=origin.step, location=place_of(origin.tape, origin.ref.call).location)
-            origin.finding = self._session.examine(lambda: trace, seen, with_fixes=False).finding
+            seen = Finding(UNKNOWN, "", step=origin.step, location=place_of(origin.tape, origin.ref.call).location)
+            origin.finding = self._session.diagnoser.examine(lambda: trace, seen).finding
+
+    def _graph(self, tape: Tape, count_update: Callable[[Computation], None] | None = None) -> Unrolling:
+        return Unrolling(tape, self._session.diagnoser.may_call_program, count_update)
+
+    def _unroll(self, tape: Tape, refs: Sequence[Ref], weights: frozenset[int]) -> tuple[Unrolling, list[Value | None]]:
+        """Unroll a tape that is no training step. `weights` are the ids of the trained arrays among its sources."""
+        graph = self._graph(tape)
+        with compat.aside():
+            graph.add_tape(tape)
+            results = [graph.result(ref) for ref in refs]
+        for value, contents in graph.contents.items():
+            if id(contents) in weights and value.source:
+                value.source.role = "weight"
+        Passes(graph, filter(None, results)).label()
+        return graph, results
 
 
-def _unroll(
-    tape: Tape, refs: Sequence[Ref], weights: frozenset[int], is_certain: bool = True
-) -> tuple[Unrolling, list[Value | None]]:
-    graph = Unrolling(tape, is_certain)
-    with compat.aside():
-        graph.add_tape(tape)
-        results = [graph.result(ref) for ref in refs]
-    for value, contents in graph.contents.items():
-        if id(contents) in weights and value.source:
-            value.source.role = "weight"
-    Passes(graph, filter(None, results)).label()
-    return graph, results
+def _unroll_step(graph: Unrolling, computation: Computation) -> UnrolledStep:
+    """Unroll the whole step, or the one update of its compiled loop that matters."""
+    try:
+        with compat.aside():
+            graph.add_tape(computation.tape)
+            return UnrolledStep(computation, graph.sources, [graph.result(ref) for ref in computation.refs])
+    except UpdateEntered as entered:
+        return entered.step
+
+
+def _label(graph: Unrolling, step: UnrolledStep) -> Passes:
+    """Give the step's inputs their roles, and its ops their phases."""
+    _give_roles(step.inputs, step.computation.plan.roles)
+    passes = Passes(graph, filter(None, step.results))
+    passes.label()
+    return passes
 
 
 def _weights_of(graph: Unrolling) -> list[Value]:

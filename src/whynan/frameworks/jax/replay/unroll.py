@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,8 +13,8 @@ from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.dataflow import primitives
 from whynan.frameworks.jax.dataflow.graph import Entry, Outline, Slot, loop_body, split_scan, take_row
 from whynan.frameworks.jax.dataflow.places import CallPath
+from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.plan import Plan, plan_training_loop
-from whynan.frameworks.jax.record.stretch import Stretch
 from whynan.frameworks.jax.tape import Tape, result_refs
 from whynan.model.trace import ReplayError, Value
 from whynan.runtime.guard import belongs_to_program
@@ -22,29 +22,37 @@ from whynan.runtime.guard import belongs_to_program
 MAX_OPS = 200_000
 
 
-@dataclass
-class FailedUpdate(Exception):
-    """A compiled loop ran many updates, and this one failed. Nothing after it matters."""
+class UnrolledStep(NamedTuple):
+    """One update in an unrolled graph, with its inputs and results in the order of its computation's."""
 
-    stretch: Stretch
+    computation: Computation
     inputs: list[Slot]
     results: list[Value | None]
-    note: str
+    notes: Sequence[str] = ()
+
+
+@dataclass
+class UpdateEntered(Exception):
+    """Ends the unrolling at the update of a compiled loop that failed or was asked for. Nothing after it matters."""
+
+    step: UnrolledStep
 
 
 class Unrolling(Outline):
-    """`count_update` is told of each sound iteration of a training loop. Without it, such a loop stays one op.
+    """An outline that computes each op as it adds it.
 
-    `is_certain` says that the run is known to have failed. Only then may its pure callbacks be called again.
+    `count_update` is told of each sound iteration of a training loop. Without it, such a loop stays one op.
+    `may_call_program` allows pure callbacks to be called again. Those with effects never are.
     """
 
-    def __init__(self, tape: Tape, is_certain: bool, count_update: Callable[[Stretch], None] | None = None) -> None:
+    def __init__(
+        self, tape: Tape, may_call_program: bool, count_update: Callable[[Computation], None] | None = None
+    ) -> None:
         super().__init__()
         self.arrays: dict[Value, Any] = {}  # of every source, on one device
-        self.spoiled: set[Value] = set()  # the values that are not finite
-        self.with_nan: set[Value] = set()
+        self.non_finite: set[Value] = set()
         self._tape = tape
-        self._unrepeatable = ("io_callback",) if is_certain else ("io_callback", "pure_callback")
+        self._may_call_program = may_call_program
         self._count_update = count_update
         self.wanted_update: int | None = None  # this iteration of a training loop is entered, even if it is sound
 
@@ -64,11 +72,11 @@ class Unrolling(Outline):
         return super().primitive(eqn, inputs, place)
 
     def _refuse_callbacks(self, eqn: Any) -> None:
-        if eqn.primitive.name in self._unrepeatable:
-            raise ReplayError(f"it calls `{eqn.primitive.name}`, whose effect must not happen twice.")
-        for jaxpr in compat.nested(eqn):
-            for inner in jaxpr.eqns:
-                self._refuse_callbacks(inner)
+        for name in primitives.calls_to_python([eqn]):
+            if name in primitives.WITH_EFFECTS:
+                raise ReplayError(f"it calls `{name}`, whose effect must not happen twice.")
+            if not self._may_call_program:
+                raise ReplayError(f"it calls the program's Python through `{name}`, and the run was going on.")
 
     def emit(self, name: str, slots: Sequence[Slot], *rest: Any) -> list[Slot]:
         if len(self.nodes) >= MAX_OPS:
@@ -92,32 +100,31 @@ class Unrolling(Outline):
 
     def note(self, value: Value, array: Any) -> None:
         if not arrays.is_finite(array):
-            self.spoiled.add(value)
-            self.with_nan.update([value] * arrays.has_nan(array))
+            self.non_finite.add(value)
 
     def cond(self, eqn: Any, inputs: Sequence[Entry], place: CallPath) -> Sequence[Entry]:
-        return self.inline(eqn.params["branches"][int(self.solid(inputs[0]).array)], inputs[1:], place)
+        return self.inline(eqn.params["branches"][int(self.as_slot(inputs[0]).array)], inputs[1:], place)
 
     def scan(self, eqn: Any, inputs: Sequence[Entry], place: CallPath) -> Sequence[Entry]:
         indices = range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]
         if place.derivatives or not (plan := plan_training_loop(eqn)):
             return self.iterate(eqn, inputs, place, indices)
-        consts, carry, stacks = split_scan(eqn, [self.solid(entry) for entry in inputs])
+        consts, carry, stacks = split_scan(eqn, [self.as_slot(entry) for entry in inputs])
         batches = ([take_row(stack.array, index) for stack in stacks] for index in indices)
         if failed := self._first_failure(eqn, plan, consts, carry, batches):
-            number, stretch = failed
-            batch, avals = split_scan(eqn, stretch.tape.sources)[2], split_scan(eqn, loop_body(eqn).in_avals)[2]
+            number, computation = failed
+            batch, avals = split_scan(eqn, computation.tape.sources)[2], split_scan(eqn, loop_body(eqn).in_avals)[2]
             rows = [
                 self.source(row, aval, _name(stack)) if _name(stack) else self.row(stack, indices[number], aval, place)
                 for stack, row, aval in zip(stacks, batch, avals, strict=True)
             ]
-            self._enter_failure(eqn, stretch, number, consts, carry, rows, place)
+            self._enter_failure(eqn, computation, number, consts, carry, rows, place)
         return self.primitive(eqn, inputs, place)
 
     def while_loop(self, eqn: Any, inputs: Sequence[Entry], place: CallPath) -> Sequence[Entry]:
         test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
         first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
-        slots = [self.solid(entry) for entry in inputs]
+        slots = [self.as_slot(entry) for entry in inputs]
         consts, carry = slots[first:second], slots[second:]
         if test.out_avals[0].shape:  # under vmap, each sample has a loop of its own length
             return self._masked_loop(eqn, slots, place)
@@ -132,7 +139,7 @@ class Unrolling(Outline):
             return self.primitive(eqn, inputs, place)
         outer, self.iteration = self.iteration, 0
         while goes_on([slot.array for slot in carry]):
-            carry = [self.solid(entry) for entry in self.inline(body, [*consts, *carry], place)]
+            carry = [self.as_slot(entry) for entry in self.inline(body, [*consts, *carry], place)]
             self.iteration += 1
         self.iteration = outer
         return carry
@@ -142,11 +149,11 @@ class Unrolling(Outline):
         carry = slots[second:]
         outer, self.iteration = self.iteration, 0
         while (
-            active := self.solid(self.inline(eqn.params["cond_jaxpr"], slots[:first] + carry, place)[0])
+            active := self.as_slot(self.inline(eqn.params["cond_jaxpr"], slots[:first] + carry, place)[0])
         ).array.any():
             advanced = self.inline(eqn.params["body_jaxpr"], slots[first:second] + carry, place)
             carry = [
-                self.emit("where", [active, self.solid(new), old], [var.aval], place, primitives.where_leading)[0]
+                self.emit("where", [active, self.as_slot(new), old], [var.aval], place, primitives.where_leading)[0]
                 for new, old, var in zip(advanced, carry, eqn.outvars, strict=True)
             ]
             self.iteration += 1
@@ -161,7 +168,7 @@ class Unrolling(Outline):
         start: list[Slot],
         batches: Iterator[list[Any]],
         goes_on: Callable[[Sequence[Any]], bool] = lambda carry: True,
-    ) -> tuple[int, Stretch] | None:
+    ) -> tuple[int, Computation] | None:
         """Run a training loop one compiled iteration at a time."""
         if self._count_update is None:
             return None
@@ -176,14 +183,18 @@ class Unrolling(Outline):
                 break
             inputs = [*fixed, *carry, *batch]
             results = run(*inputs)
-            stretch = Stretch(Tape.of_one_call(body, inputs, compat.no_source()), refs, results, plan)
-            stretch.settle()
-            if number == self.wanted_update or stretch.spoiled or (stretch.failed("loss") and not plan.is_guarded):
-                return number, stretch
-            if stretch.failed("loss"):
-                dropped = dropped or (number, stretch)
+            computation = Computation(Tape.of_one_call(body, inputs, compat.no_source()), refs, results, plan)
+            computation.read()
+            if (
+                number == self.wanted_update
+                or computation.spoiled
+                or (computation.failed("loss") and not plan.is_guarded)
+            ):
+                return number, computation
+            if computation.failed("loss"):
+                dropped = dropped or (number, computation)
             else:
-                self._count_update(stretch)
+                self._count_update(computation)
                 dropped = None
             carry = results[: len(carry)]
         return dropped
@@ -191,24 +202,26 @@ class Unrolling(Outline):
     def _enter_failure(
         self,
         eqn: Any,
-        stretch: Stretch,
+        computation: Computation,
         number: int,
         consts: list[Slot],
         start: list[Slot],
         rows: list[Slot],
         place: CallPath,
     ) -> None:
+        """Unroll one iteration of a training loop, from the state that it began with, and raise `UpdateEntered`."""
         body = loop_body(eqn)
         state = slice(len(consts), len(consts) + len(start))
         carry = [
             self.source(array, aval, _name(slot))
-            for array, aval, slot in zip(stretch.tape.sources[state], body.in_avals[state], start, strict=True)
+            for array, aval, slot in zip(computation.tape.sources[state], body.in_avals[state], start, strict=True)
         ]
         inputs = [*consts, *carry, *rows]
-        values = [self.solid(entry).value for entry in self.inline(body, inputs, place)]
+        values = [self.as_slot(entry).value for entry in self.inline(body, inputs, place)]
         line = f" on line {place.location.line}" if place.location else ""
         note = f"this update is iteration {number} of the compiled loop{line}, counting from 0."
-        raise FailedUpdate(stretch, inputs, [value if isinstance(value, Value) else None for value in values], note)
+        results = [value if isinstance(value, Value) else None for value in values]
+        raise UpdateEntered(UnrolledStep(computation, inputs, results, [note]))
 
 
 def _name(slot: Slot) -> str | None:

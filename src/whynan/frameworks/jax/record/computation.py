@@ -1,4 +1,4 @@
-"""A stretch of the program that has run, and whether its results are sound."""
+"""Calls that have run, such as one training step, and whether their results are sound."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from whynan.frameworks.jax import arrays
-from whynan.frameworks.jax.record.plan import Plan
+from whynan.frameworks.jax.record.plan import Kind, Plan
 from whynan.frameworks.jax.tape import Ref, Tape
 from whynan.model.history import StepStats
 
 
 @dataclass(eq=False)
-class Stretch:
-    """Making one starts the check. Only `settle` waits for the device."""
+class Computation:
+    """A finished tape with its results. Making one starts their check, and only `read` waits for the device."""
 
     tape: Tape
     refs: Sequence[Ref]
@@ -29,7 +29,8 @@ class Stretch:
     def __post_init__(self) -> None:
         self.measurement = arrays.Measurement([self.results[index] for index in self.plan.checked])
 
-    def settle(self) -> None:
+    def read(self) -> None:
+        """Fetch the measurement of the results, and fill in `bad`."""
         numbers = self.measurement.numbers()
         self._numbers = dict(zip(self.plan.checked, numbers, strict=True))
         if not math.isfinite(sum(numbers)):
@@ -47,16 +48,20 @@ class Stretch:
             return bool((fresh != -math.inf).any() if self.plan.kinds[index] == "buffer" else fresh.size)
         return not arrays.is_finite(array)
 
-    def failed(self, *kinds: str) -> list[int]:
+    def failed(self, *kinds: Kind) -> list[int]:
+        """The results of these kinds that are not finite."""
         return [index for index in self.bad if self.plan.kinds[index] in kinds]
 
     @property
     def spoiled(self) -> list[int]:
-        """The bad results that would last. What a sound forward pass leaves in a buffer is the model's own business."""
+        """The bad results that would last: new weights, and the other state that training builds on.
+
+        What a sound forward pass leaves in a buffer is the model's own business. So are the notes of a line search,
+        which compares its losses and may keep the gradient of a point that it rejected.
+        """
         plan = self.plan
-        others = [index for index in self.bad if index in plan.lasting]
-        if plan.loss is not None and plan.loss not in self.bad:
-            others = [index for index in others if plan.kinds[index] != "buffer"]
+        excused = {"buffer": plan.loss is not None and plan.loss not in self.bad, "state": plan.may_reject}
+        others = [index for index in self.bad if index in plan.lasting and not excused.get(plan.kinds[index])]
         return [*self.failed("weight"), *others]
 
     @property
@@ -68,11 +73,22 @@ class Stretch:
     def has_symptom(self) -> bool:
         return bool(self.spoiled or self.unapplied or self.failed("loss"))
 
+    @property
+    def started_spoiled(self) -> bool:
+        """Whether it failed, and its weights were not finite when it began."""
+        if not self.has_symptom:
+            return False
+        plan, tape = self.plan, self.tape
+        weights = [self.before(index) for index in plan.weights]
+        weights = weights or [tape.contents(tape.sources[at]) for at, role in plan.roles.items() if role == "weight"]
+        return any(map(arrays.is_spoiled, weights))
+
     def before(self, index: int) -> Any:
         """What the source that a result replaces held."""
         return self.tape.contents(self.replaced(index))
 
     def replaced(self, index: int) -> Any:
+        """The source that a result is the new value of. It is deleted if it was donated."""
         return self.tape.sources[self.plan.replaces[index]]
 
     def has_moved(self) -> bool:
@@ -86,6 +102,7 @@ class Stretch:
         self.measurement = arrays.Measurement(())
 
     def stats(self, step: int) -> StepStats:
+        """The loss and the norms of a sound step, for the history."""
         plan, numbers, results = self.plan, self._numbers, self.results
         loss = None if plan.loss is None else numbers.get(plan.loss)
         if loss is not None and plan.loss is not None and results[plan.loss].size != 1:
