@@ -58,7 +58,7 @@ def test_weights_that_were_set_up_badly_are_traced_to_their_line():
 
 
 def test_a_mask_made_before_the_step_is_deliberate():
-    with blame("inf-arithmetic", "forward", 0):
+    with passed("warning", "inf-arithmetic", "forward", 0):
         mask = jnp.where(jnp.arange(3) < 2, 1.0, -jnp.inf)
 
         def loss(p, x):

@@ -11,6 +11,7 @@ from whynan.frameworks.jax.dataflow.graph import Node, Outline
 from whynan.model.trace import Value
 
 PASSIVE = frozenset({"move", "cast"})
+LAYERS = frozenset({"matmul", "conv"})
 _SUMS = PASSIVE | {"add", "sub"}  # their derivatives leave no equation behind
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge"})
 _CANDIDATES = 512
@@ -120,8 +121,7 @@ class Passes:
         """What reads them outside the derivative, short of another pass through the model."""
 
         def passes_on(node: Node) -> bool:
-            is_layer = node.name in ("matmul", "conv")
-            return not node.place.derivatives and not is_layer and any(map(is_float, node.outputs))
+            return not node.place.derivatives and node.name not in LAYERS and any(map(is_float, node.outputs))
 
         later = self.graph.downstream(values, passes_on)
         return (node for value in later for node in self.graph.readers(value) if not node.place.derivatives)

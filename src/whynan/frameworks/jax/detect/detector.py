@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from whynan import causes
-from whynan.frameworks.jax.detect.failure import OpenFailure
+from whynan.frameworks.jax.detect.failure import OpenFailure, state_after
 from whynan.frameworks.jax.detect.saving import WrittenFiles, may_be_checkpoint
 from whynan.frameworks.jax.detect.steps import Steps, old_weights
 from whynan.frameworks.jax.detect.weights import Iterations, TrainedWeights
@@ -100,7 +100,7 @@ class Detector:
             return reads_it
         if later.started_spoiled or (reads_it and later.spoiled):
             if not (failure.has_new_state or later.started_spoiled):  # the collected gradients have been applied
-                self._open(later, replace(failure.step, state=self._steps.of_update(later).state))
+                self._report_update(OpenFailure(later, replace(failure.step, state=state_after(later))))
                 return True
             if later.started_spoiled or later.failed("weight"):
                 failure.reached_weights()

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from whynan.frameworks.jax.probe.catalogue import KERNELS
-from whynan.kernels.backend import UPSTREAM, Backend, Kernel, Round, Script, Setting, processor
+from whynan.kernels.backend import UPSTREAM, Backend, Kernel, KernelCode, Round, Setting, processor
 from whynan.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Probe(Backend):
             return {"CPU": processor()}
         return {"device": self._device.device_kind, "runtime": self._device.client.platform_version}
 
-    def program(self, kernel: Kernel, setting: Setting) -> Script:
+    def program(self, kernel: Kernel, setting: Setting) -> KernelCode:
         setup, body = self._start(kernel, setting.dtype)
         names = ", ".join(kernel.operands)
         if setting.direction == "forward":
@@ -57,11 +57,11 @@ class Probe(Backend):
         if setting.execution == "jit":
             setup += ["", f"op = jax.jit(lambda {names}: {expression})"]
             expression = f"op({names})"
-        return Script(setup, [*body, f"{result} = {expression}"])
+        return KernelCode(setup, [*body, f"{result} = {expression}"])
 
-    def shape_program(self, kernel: Kernel, dtype: str) -> Script:
+    def shape_program(self, kernel: Kernel, dtype: str) -> KernelCode:
         setup, body = self._start(kernel, dtype)
-        return Script(setup, [*body, f"y = jax.eval_shape(lambda: {kernel.call})"])
+        return KernelCode(setup, [*body, f"y = jax.eval_shape(lambda: {kernel.call})"])
 
     def _start(self, kernel: Kernel, dtype: str) -> tuple[list[str], list[str]]:
         setup = [

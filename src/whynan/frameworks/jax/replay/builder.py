@@ -10,7 +10,7 @@ from typing import Any
 
 from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.dataflow.graph import Slot, place_of
-from whynan.frameworks.jax.dataflow.passes import Passes, upstream
+from whynan.frameworks.jax.dataflow.passes import LAYERS, Passes, upstream
 from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.origins import Origin, Origins
 from whynan.frameworks.jax.replay.rounding import round_as_compiled
@@ -64,7 +64,9 @@ class TraceBuilder:
         _give_roles(graph.sources, computation.plan.roles)
         trained = _pick(results, computation.plan.weights) or _weights_of(graph)
         label_outside_training(graph, trained, preparing=False)
-        symptoms = evaluation_symptoms(graph, trained, _pick(results, suspects))
+        # Without a function of the program's or a layer, it is only arithmetic that happens to touch a weight.
+        is_model = computation.tape.has_users_calls or any(node.name in LAYERS for node in graph.nodes)
+        symptoms = evaluation_symptoms(graph, trained, _pick(results, suspects)) if is_model else []
         return self._trace(graph, computation.tape, number, symptoms)
 
     def of_results(
