@@ -126,11 +126,11 @@ class Draft:
         self.finding.elements = evidence.elements(value, born)
         self.finding.samples = evidence.samples(self.trace, value, born)
 
-    def relate(self, label: str, op: Op) -> None:
+    def relate(self, label: str, op: Op, is_origin: bool = False) -> None:
         """Mention the op's line, unless it is the one that gets the blame."""
         own = self.finding.location
         if op.location and not (own and (own.file, own.line) == (op.location.file, op.location.line)):
-            self.finding.related.append(Related(label, op.location))
+            self.finding.related.append(Related(label, op.location, is_origin))
 
     def with_upstream(self, birth: Birth, reason: Reason) -> Reason:
         """Add to the reason how the bad operand got its value, and what it would be in float64."""

@@ -47,7 +47,6 @@ from whynan.analysis.outside import extent_of, kind_of
 from whynan.causes import Cause
 from whynan.fixes import at_blamed_site, expressions, guards
 from whynan.fixes.advice import Facts, RootAdvice
-from whynan.model.finding import MADE
 from whynan.ops.vocabulary import BATCH
 from whynan.source.syntax import expression_at
 
@@ -74,14 +73,11 @@ def arrived(name: str | None, array: Array, born: Array) -> Reason:
 
 
 def advice(facts: Facts) -> Iterator[str]:
-    for related in facts.finding.related:
-        made = expression_at(related.location)
-        if related.label == MADE and expressions.can_fail(made):
-            name = expressions.name_of(made)
-            yield RootAdvice(
-                f"Mend the {name} on line {related.location.line}, which is where the program makes these values"
-            )
-            return
+    made_at = facts.finding.made_at
+    if made_at and expressions.can_fail(made := expression_at(made_at)):
+        name = expressions.name_of(made)
+        yield RootAdvice(f"Mend the {name} on line {made_at.line}, which is where the program makes these values")
+        return
     born, samples = facts.diagnosis.born, facts.finding.samples
     array = facts.diagnosis.arrays.get(born) if born is not None and born.producer is None else None
     where = f"{listed('sample', samples)} of this batch" if samples else "the data"

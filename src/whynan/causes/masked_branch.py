@@ -68,7 +68,7 @@ def behind_a_mask(draft: Draft, hidden: Value, description: str) -> Reason | Non
     if result in draft.arrays and result in draft.seen.taints:
         draft.show_elements(result, ~np.isfinite(draft.arrays[result]), "in its gradient")
     if hidden.producer:
-        draft.relate(MADE, hidden.producer)
+        draft.relate(MADE, hidden.producer, is_origin=True)
     draft.relate("it is dropped", hider)
     return _reason(back.forward or back, description, hider)
 

@@ -35,13 +35,11 @@ print(optimizer.param_groups[0]["params"][0].grad)  # 1, 1
 from __future__ import annotations
 
 import ast
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from whynan.analysis.numbers import show
 from whynan.causes import Cause
-from whynan.fixes import optimizers
 from whynan.fixes.failing import FailingStep, PatchSite
 from whynan.fixes.judging import as_fix, describe
 from whynan.fixes.script import Edit
@@ -156,19 +154,6 @@ def propose(finding: Finding, trial: Trial, stepped_at: Location | None, scale: 
         return finding.fixes
     fix.verified, fix.evidence = outcome.finite, describe(outcome)
     return [fix]
-
-
-def propose_parameters(finding: Finding, trial: Trial, trial_of: Callable[[object], Trial | None]) -> list[Fix]:
-    """For an optimizer that holds the wrong parameters. `trial_of` reads the gradients of any model."""
-    site = FailingStep(Diagnosis(finding), trial).site(finding.location)
-    for title, edits, model in optimizers.rebuilt(site) if site else ():
-        with contextlib.suppress(TrialError):
-            other = trial_of(model)
-            if site and other and (outcome := other.run(Changes())).gradients and outcome.finite:
-                fix, _ = as_fix(title, site.script, edits)
-                fix.verified, fix.evidence = True, describe(outcome)
-                return [fix]
-    return finding.fixes
 
 
 def _owner(site: PatchSite) -> ast.expr:

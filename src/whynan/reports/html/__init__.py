@@ -16,6 +16,7 @@ from whynan.model.version import __version__
 from whynan.reports import records
 from whynan.reports.closing import closing_lines
 from whynan.reports.html import charts, pictures, source
+from whynan.reports.private import masked
 from whynan.reports.text import printable
 
 
@@ -30,7 +31,7 @@ def render(report: Report) -> str:
 
 def render_inline(finding: Finding) -> str:
     """One finding, with styles that leave the page around it alone."""
-    return _environment().get_template("inline.html").render(finding=finding)
+    return _environment().get_template("inline.html").render(finding=masked(finding))
 
 
 @functools.cache
