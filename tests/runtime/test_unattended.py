@@ -16,7 +16,7 @@ FAULT = one_loss("(out.exp() * gate).log().mean()")
 NUMPY_FAULT = """
 import numpy as np
 weights = np.ones(2)
-for step in range(5):
+for step in range(20):
     loss = np.log(weights - step / 2 - 0.2).sum()
     weights = weights - 0.01 * loss * weights
 print("loss", loss)

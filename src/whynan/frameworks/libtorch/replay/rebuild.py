@@ -14,7 +14,8 @@ from whynan.frameworks.libtorch.lines import CallPlace
 from whynan.frameworks.libtorch.replay import custom_functions
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import kinds
-from whynan.frameworks.torch.record.tape import Call, Made, Tape, Undo
+from whynan.frameworks.torch.record.tape import Call, Made, Tape
+from whynan.frameworks.torch.record.writes import Undo
 from whynan.frameworks.torch.replay.failure import Failure
 from whynan.frameworks.torch.replay.player import Player
 from whynan.frameworks.torch.replay.sandbox import Capture, Context
@@ -97,7 +98,7 @@ class RebuiltStep:
     def _learn_roles(self, failure: Failure) -> None:
         for weight in failure.weights:
             self._roles.setdefault(compat.storage_key(weight), ("weight", None))
-        calls = [Call(*call) for call in failure.tape.calls]
+        calls = failure.tape.calls
         for tensor in tensors_in([call.args for call in calls if self.optimizer_of(call)]):
             self._roles.setdefault(compat.storage_key(tensor), ("state", None))
         for call in calls:
@@ -148,7 +149,7 @@ class RebuiltStep:
         previous, earlier = self._tape(data["previous"]) if data["previous"] else (None, {})
         tape, packed = Tape(data["step"], previous), {}
         if previous is not None:  # its update is in the weights already
-            previous.undo = []
+            previous.writes.undo.clear()
             previous.calls = [call for call in previous.calls if not self.optimizer_of(call)]
         for given in data["outside"]:
             tensor = packed[given["id"]] = self._outside(given)
@@ -157,7 +158,8 @@ class RebuiltStep:
                 previous.made[id(tensor)] = made = Made(tensor)
                 previous.calls.append(self._hand_over(earlier[given["carried"]], made))
         for undo in data["undo"]:
-            tape.undo.append(Undo(self._window(undo["target"]), undo["before"] and self._window(undo["before"])))
+            before = undo["before"] and self._window(undo["before"])
+            tape.writes.undo.append(Undo(self._window(undo["target"]), before))
         calls = [self._call(call, packed) for call in data["calls"]]
         tape.calls = custom_functions.fold_backward_passes(calls, self._in_custom_backward)
         tape.backwards = sum(bool(call.kind & kinds.BACKWARD) for call in tape.calls)
