@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from whynan import causes
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import MADE, Finding, Record, Related
+from whynan.model.finding import Finding, Record, Related
 from whynan.model.loading import Delivery, Loader
 from whynan.model.trace import Trace
 from whynan.runtime.guard import belongs_to_program
@@ -70,7 +70,7 @@ class Provenance:
             from whynan.records.counters import counters
 
             finding.counters = counters()
-        made = next((related for related in finding.related if related.label == MADE), None)
+        made = next((related for related in finding.related if related.is_origin), None)
         if made and causes.named(finding.cause).came_with_data:
             finding.related.remove(made)
             if finding.location and finding.location.line != made.location.line:

@@ -169,3 +169,30 @@ def test_a_worker_that_loads_data_itself_frees_none_of_the_parents_keys(tmp_path
         list(DataLoader(range(2), batch_sampler=keys()))
         list(DataLoader(Nested(torch.ones(1)), num_workers=1))
     assert not log.exists()
+
+
+@pytest.mark.parametrize("fault", ["row[1] = float('nan')", "row[1] = -1"], ids=["in the data", "made in the model"])
+def test_a_note_names_its_record_and_fetches_nothing(tmp_path, fault):
+    code = f"""
+        import torch
+        torch.manual_seed(0)
+        calls = []
+        class Held(torch.utils.data.Dataset):
+            def __len__(self):
+                return 32
+            def __getitem__(self, index):
+                calls.append(index)
+                row = torch.rand(4)
+                if index == 21:
+                    {fault}
+                return row
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x.sqrt())
+        model = Model(4, 2)
+        with torch.no_grad():
+            errors = [model(x).mean().item() for x in torch.utils.data.DataLoader(Held(), 8)]
+    """
+    watched = watch_script(tmp_path, code)
+    assert (watched.finding.level, [record.index for record in watched.finding.records]) == ("note", [21])
+    assert watched.variables["calls"] == list(range(32))

@@ -64,19 +64,20 @@ def observe(fetch: Callable[[], Any]) -> Fetched:
 
 def _made_by(run: Run) -> Fetched:
     """Word the run of a statement that made the value from finite ones."""
-    label, location, file = MADE, _location(run), None
+    location, file, is_deliberate = _location(run), None, False
     files = [word for word in run.words if "." in word and os.path.isfile(word)]
     if run.error:
         how, location = f'NumPy reported "{run.error[0]}" there', run.error[1]
     elif run.statement.sets_a_part and _LITERAL.fullmatch(ast.unparse(run.statement.node)):
-        how, label = "that line sets it", "it is written into the data"  # it marks a value as missing, on purpose
+        how, is_deliberate = "that line sets it", True  # it marks a value as missing, so it is not to blame
     elif len(files) == 1:
         file = source.display_path(files[0])
         how = f"that line names the file {file}"
     else:
         how = "whynan saw none in the variables that the line reads"
     why = f"When the record was fetched again, it first appeared on line {location.line}: {how}."
-    return Fetched(why, Related(label, location), file=file)
+    label = "it is written into the data" if is_deliberate else MADE
+    return Fetched(why, Related(label, location, is_origin=not is_deliberate), file=file)
 
 
 def _location(run: Run) -> Location:

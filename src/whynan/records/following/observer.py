@@ -95,7 +95,7 @@ class Observer:
             return  # it has several lines
         if run:
             self._finish(run, frame)
-        self._running[frame] = statement and self._start(statement, frame)
+        self._running[frame] = self._start(statement, frame) if statement else None
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
         """What a function returns or yields is an input of the statement that called it."""
@@ -120,7 +120,7 @@ class Observer:
     def _statement_at(self, file: str, line: int) -> Statement | None:
         if (file, line) not in self._statements:
             node = parsed(file).statement_at(line)
-            self._statements[file, line] = node and Statement.of(node)
+            self._statements[file, line] = Statement.of(node) if node else None
         return self._statements[file, line]
 
     def _start(self, statement: Statement, frame: FrameType) -> Run:
