@@ -18,6 +18,17 @@ def stopped_by(program):
     return caught.value.finding
 
 
+def passed(program, **options):
+    """The level, cause, phase and step of each finding of a program that whynan lets run to its end."""
+    with whynan.watch(**options) as run:
+        program()
+    return outcomes(run)
+
+
+def outcomes(run):
+    return [(finding.level, *verdict(finding)) for finding in run.findings]
+
+
 def verdict(finding):
     return finding.cause, finding.phase, finding.step
 

@@ -3,7 +3,7 @@ import pytest
 
 import whynan
 from support.capsules import assert_holds
-from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
+from support.tensorflow import assert_blames, assert_same_bits, batches, outcomes, passed, stopped_by, verdict
 
 pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
@@ -42,11 +42,15 @@ def test_fit_names_the_layer_and_the_line(options):
     assert_blames(finding, "keras.ops.log(keras.ops.abs(x))")
 
 
-@pytest.mark.parametrize("method", ["evaluate", "predict", "train_on_batch"])
-def test_nan_in_the_data_is_found_outside_fit(method):
+@pytest.mark.parametrize("method", ["evaluate", "predict"])
+def test_nan_in_the_data_of_an_evaluation_is_a_note(method):
     x, y = table(spoil=1, value=np.nan)
     arguments = (x,) if method == "predict" else (x, y)
-    assert stopped_by(lambda: getattr(build(), method)(*arguments)).cause == "bad-input"
+    assert passed(lambda: getattr(build(), method)(*arguments)) == [("note", "bad-input", "input", 0)]
+
+
+def test_nan_in_the_data_stops_train_on_batch():
+    assert stopped_by(lambda: build().train_on_batch(*table(spoil=1, value=np.nan))).cause == "bad-input"
 
 
 def test_a_fault_in_a_recurrent_layers_loop():
@@ -103,11 +107,10 @@ def test_the_callback_stops_a_model_that_has_trained_before_and_removes_its_hook
     assert keras.Model.__call__ is call
 
 
-def test_the_callback_fails_an_unnoticed_evaluation_at_its_end_unless_the_table_exempts_it(tmp_path, monkeypatch):
+def test_the_callback_notes_an_evaluation_without_raising_unless_the_table_exempts_it(tmp_path, monkeypatch):
     callback, call = Callback(), keras.Model.__call__
-    with pytest.raises(whynan.NonFiniteError):
-        build(Magnitude()).evaluate(*table(spoil=2), verbose=0, callbacks=[callback])
-    assert [(finding.cause, finding.action) for finding in callback.findings] == [("log-of-zero", "continue")]
+    build(Magnitude()).evaluate(*table(spoil=2), verbose=0, callbacks=[callback])
+    assert [(finding.cause, finding.level) for finding in callback.findings] == [("log-of-zero", "note")]
     assert keras.Model.__call__ is call
     (tmp_path / "pyproject.toml").write_text('[tool.whynan]\nignore-causes = ["log-of-zero"]')
     monkeypatch.chdir(tmp_path)
@@ -126,8 +129,9 @@ def test_the_callback_skips_and_watches_past_validation():
 def test_a_loss_scaler_that_can_never_recover_is_reported():
     flat = keras.layers.Lambda(lambda x: keras.ops.sqrt(x - x))
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())
-    finding = stopped_by(lambda: fit(build(keras.layers.Dense(4), flat, optimizer=optimizer), *table(), epochs=2))
-    assert verdict(finding) == ("singular-gradient", "backward", 0)
+    model = build(keras.layers.Dense(4), flat, optimizer=optimizer)
+    assert passed(lambda: fit(model, *table(), epochs=2)) == [("note", "singular-gradient", "backward", 0)]
+    assert verdict(stopped_by(lambda: fit(model, *table(), epochs=5))) == ("singular-gradient", "backward", 0)
 
 
 def test_a_constraint_is_not_taken_for_the_optimizers_epsilon():
@@ -164,18 +168,18 @@ def test_fit_traces_its_step_as_often_as_without_whynan(steps_per_execution):
     assert_same_bits(weights, plain_weights)
 
 
-def test_predictions_that_go_into_nanmean_are_no_symptom():
+def test_predictions_that_go_into_nanmean_are_a_note():
     x, _ = table(spoil=[0, 5], value=np.nan)
     with whynan.watch() as run:
         mean = np.nanmean(build().predict(x[:43], batch_size=7, verbose=0))
-    assert (np.isfinite(mean), run.findings) == (True, [])
+    assert (np.isfinite(mean), outcomes(run)) == (True, [("note", "bad-input", "input", 0)])
 
 
 @pytest.mark.parametrize("run_eagerly", [False, True])
 def test_a_nan_in_validation_is_reported_once_and_fit_goes_on(run_eagerly):
-    with pytest.raises(whynan.NonFiniteError), whynan.watch() as run:
+    with whynan.watch() as run:
         fit(build(run_eagerly=run_eagerly), *table(), epochs=3, validation_data=table(spoil=1, value=np.nan))
-    assert (run.steps, [verdict(finding) for finding in run.findings]) == (18, [("bad-input", "input", 6)])
+    assert (run.steps, outcomes(run), run.findings[0].count) == (18, [("note", "bad-input", "input", 6)], 3)
 
 
 def test_terminate_on_nan_comes_too_late_for_the_weights():
@@ -189,9 +193,9 @@ def test_terminate_on_nan_comes_too_late_for_the_weights():
 
 def test_a_nan_loss_that_the_scaler_drops_is_reported_and_fit_goes_on():
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())
-    with pytest.raises(whynan.NonFiniteError), whynan.watch() as run:
+    with whynan.watch() as run:
         fit(build(optimizer=optimizer), *table(spoil=2, value=np.nan))
-    assert (run.steps, [verdict(finding) for finding in run.findings]) == (5, [("bad-input", "input", 2)])
+    assert (run.steps, outcomes(run)) == (5, [("note", "bad-input", "input", 2)])
 
 
 def test_a_loss_scaler_does_not_protect_the_batch_statistics():
@@ -218,3 +222,23 @@ def test_a_stop_saves_what_a_run_can_resume_from(tmp_path):
     resumed.optimizer.build(resumed.trainable_variables)
     resumed.load_weights(tmp_path / "last.weights.h5")
     assert_same_bits(*([v.numpy() for v in model.weights + model.optimizer.variables] for model in (resumed, sound)))
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_model_checkpoint_keeps_the_last_good_weights(run_eagerly, tmp_path):
+    def spoil_after_two_steps(weights):
+        return weights * keras.ops.sqrt(
+            keras.ops.cast(1.5 - keras.ops.cast(optimizer.iterations, "float32"), "float32")
+        )
+
+    optimizer, path = keras.optimizers.SGD(), str(tmp_path / "last.weights.h5")
+    model = build(optimizer=optimizer, run_eagerly=run_eagerly)
+    kernel = model.layers[0].kernel
+    kernel.constraint = spoil_after_two_steps
+    checkpoint = keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=1)
+    finding = stopped_by(lambda: fit(model, *table(), callbacks=[checkpoint]))
+    kept = model.get_weights()
+    model.load_weights(path)
+    assert (finding.cause, finding.phase, "undone" in finding.state) == ("out-of-domain", "update", True)
+    assert np.isfinite(kept[0]).all()
+    assert_same_bits(model.get_weights(), kept)

@@ -15,6 +15,7 @@ FIRST_PARAMETERS = {
     "FUNCTION_CALL": ["self", "args"],
     "DATASET_MAP": ["self", "map_func"],
     "DATASET_MAP_V1": ["self", "map_func"],
+    "CHECKPOINT_SAVE": ["self", "file_prefix"],
     "OP_CREATED": ["self", "op"],
     "GRAPH_GRADIENTS": ["ys", "xs"],
     "GRAPH_OP_GRADIENT": ["scope", "op"],

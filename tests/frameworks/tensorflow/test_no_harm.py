@@ -147,6 +147,60 @@ def test_a_diagnosis_runs_no_python_again_and_moves_no_random_state(compiled, ca
     assert_same_bits(watched, program())
 
 
+@pytest.mark.parametrize("on_nan", ["stop", "skip"])
+def test_a_note_or_a_spike_reads_no_dataset_again(on_nan):
+    def program():
+        kernel, calls = tf.Variable(tf.ones([4, 3])), []
+
+        def rows():
+            calls.append("generator")
+            yield from features
+
+        data = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec([8, 4]))
+        data = data.map(
+            lambda x: tf.ensure_shape(tf.py_function(lambda x: calls.append(1) or x, [x], "float32"), [8, 4])
+        )
+
+        @tf.function
+        def total(data):
+            calls.append("traced")
+            result = 0.0
+            for x in data:
+                result += tf.reduce_mean(x @ kernel)
+            return result
+
+        @tf.function
+        def step(factor):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(kernel) * tf.numpy_function(lambda x: calls.append(2) or x, [factor], "float32")
+            kernel.assign_sub(1e-6 * tape.gradient(loss, kernel))
+
+        for number in range(85):
+            step(tf.constant(1e6 if number == 80 else 1.0 + number % 3 / 10))
+        total(data)
+        return calls
+
+    features, _ = batches()
+    features[2, 0, 0] = np.nan
+    with whynan.watch(on_nan) as run:
+        watched = program()
+    assert ([finding.level for finding in run.findings], len(run.alerts)) == (["note"], 1)
+    assert watched == program()
+
+
+def test_a_trial_calls_no_gradient_that_the_program_registered(monkeypatch):
+    from tensorflow.python.framework import ops
+
+    kernel, calls = tf.Variable(tf.ones([4, 3])), []
+    entry = ops._gradient_registry._registry["Softsign"]
+    monkeypatch.setitem(entry, "type", lambda op, upstream: calls.append(1) or upstream)
+    with whynan.watch() as run:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.nn.softsign(kernel)) + tf.reduce_sum(tf.math.log(tf.nn.softmax([0.0, 200.0])))
+        kernel.assign_sub(0.01 * tape.gradient(loss, kernel))
+    assert ([(finding.level, finding.cause) for finding in run.findings], calls) == ([("warning", "log-of-zero")], [1])
+
+
 def test_an_exported_model_holds_nothing_of_whynan(tmp_path):
     x, y = (array[0] for array in batches())
     with whynan.watch():

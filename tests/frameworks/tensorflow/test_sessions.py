@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import whynan
-from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
+from support.tensorflow import assert_blames, assert_same_bits, batches, passed, stopped_by, verdict
 
 tf = pytest.importorskip("tensorflow")
 v1 = tf.compat.v1
@@ -80,7 +80,8 @@ def test_skip_is_as_if_the_batch_had_never_come(resource):
 def test_continue_reports_one_origin_and_changes_nothing():
     with whynan.watch("continue") as run:
         values = train(cross_entropy, with_outlier())
-    assert [(finding.cause, finding.count) for finding in run.findings] == [("log-of-zero", 3)]
+    # Three updates, and the fetch of the spoiled variables.
+    assert [(finding.cause, finding.count) for finding in run.findings] == [("log-of-zero", 4)]
     assert np.isnan(values[0]).any()
 
 
@@ -167,20 +168,17 @@ def test_an_accumulator_keeps_the_origin_of_its_nan():
     assert_blames(finding, "tf.abs(x @ kernel) ** 0.5")
 
 
-def test_a_nan_metric_is_no_symptom_but_a_nan_prediction_is():
-    def program(batch):
+@pytest.mark.parametrize(("fetch", "value", "cause"), [(0, 1.0, "empty-reduction"), (1, np.nan, "bad-input")])
+def test_a_nan_metric_and_a_nan_prediction_are_notes(fetch, value, cause):
+    def program():
         with graph(), v1.Session() as session:
             x = v1.placeholder(tf.float32, [None, 4])
             scores = x @ v1.get_variable("kernel", [4, 3])
-            class_loss = tf.reduce_mean(scores[scores > 99])
+            results = tf.reduce_mean(scores[scores > 99]), scores
             session.run(v1.global_variables_initializer())
-            assert np.isnan(class_loss.eval({x: batch}))
-            scores.eval({x: batch})
+            assert np.isnan(results[fetch].eval({x: np.full((2, 4), value)})).all()
 
-    with whynan.watch() as run:
-        program(np.ones((2, 4)))
-    assert run.findings == []
-    assert stopped_by(lambda: program(np.full((2, 4), np.nan))).cause == "bad-input"
+    assert [outcome[:2] for outcome in passed(program)] == [("note", cause)]
 
 
 def test_gradients_that_pass_through_python_keep_their_origin():

@@ -9,7 +9,7 @@ import pytest
 
 import whynan
 from support.capsules import assert_holds
-from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
+from support.tensorflow import assert_blames, assert_same_bits, batches, outcomes, stopped_by, verdict
 from whynan.model.errors import InputError
 
 tf = pytest.importorskip("tensorflow")
@@ -172,9 +172,15 @@ def test_a_loop_whose_loss_is_nan_while_its_weights_stay_finite(source):
         assert np.isnan(epoch(source(features))[1])
     assert run.findings == []
     features[4] = 0
-    finding = stopped_by(lambda: epoch(source(features)))
-    assert verdict(finding) == ("empty-reduction", "forward", 4)
-    assert_blames(finding, "tf.reduce_mean(tf.boolean_mask(x @ kernel, x[:, 0] != 0))")
+    with whynan.watch() as run:
+        epoch(source(features))
+    (finding,) = run.findings
+    if source is tf.constant:
+        assert outcomes(run) == [("warning", "empty-reduction", "forward", 4)]
+        assert_blames(finding, "tf.reduce_mean(tf.boolean_mask(x @ kernel, x[:, 0] != 0))")
+    else:
+        assert (finding.level, finding.cause) == ("warning", "unknown")
+        assert "not read again while the run goes on" in finding.notes[0]
 
 
 def test_batches_taken_inside_a_loop_give_a_coarse_finding_that_says_why():
@@ -232,7 +238,7 @@ def test_a_function_traced_before_the_block_is_still_watched():
     assert "tf.math.log(energy)" in finding.location.source
 
 
-def test_gradients_that_the_program_drops_are_no_symptom():
+def test_gradients_that_the_program_drops_are_a_note():
     kernel = tf.Variable(tf.ones([4, 3]))
     with whynan.watch() as run:
         for x in with_empty_row(1, 2):
@@ -241,7 +247,7 @@ def test_gradients_that_the_program_drops_are_no_symptom():
             gradient = tape.gradient(loss, kernel)
             if np.isfinite(gradient).all():
                 kernel.assign_sub(0.01 * gradient)
-    assert (run.steps, run.findings) == (4, [])
+    assert (run.steps, outcomes(run)) == (4, [("note", "singular-gradient", "backward", 1)])
 
 
 def test_a_saved_model_can_be_written_while_watched(tmp_path):
@@ -293,7 +299,9 @@ def test_an_expression_with_a_comparison_is_underlined_despite_autograph():
     def loss_of(x, kernel):
         return 2 * tf.reduce_mean((x @ kernel)[x[:, 0] == 0])
 
-    assert_blames(stopped_by(lambda: train(loss_of, batches()[0])), "tf.reduce_mean((x @ kernel)[x[:, 0] == 0])")
+    with whynan.watch() as run:
+        train(loss_of, batches(1)[0])
+    assert_blames(run.findings[0], "tf.reduce_mean((x @ kernel)[x[:, 0] == 0])")
 
 
 @without_xla

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import whynan
-from support.tensorflow import assert_blames, assert_same_bits, batches, stopped_by, verdict
+from support.tensorflow import assert_blames, assert_same_bits, batches, outcomes, passed, stopped_by, verdict
 from whynan.model.state import WeightState
 from whynan.runtime import pipeline
 
@@ -90,33 +90,22 @@ with_every_guard = pytest.mark.parametrize("make_step", GUARDS.values(), ids=GUA
 
 
 @with_every_guard
-def test_batches_that_the_program_drops_cost_no_diagnosis(make_step, diagnoses):
+def test_batches_that_the_program_drops_are_one_note(make_step):
     step, kernel = make_step(), new_kernel()
-    with left_alone() as run:
-        for x in with_gaps(0, 2, 3, 4, 5, 6, 9, count=10):
+    with whynan.watch() as run:
+        for x in with_gaps(0, 2, 3, 9, count=10):
             step(x, kernel)
-    assert (run.steps, diagnoses) == (3, [])
+    assert (run.steps, outcomes(run), run.findings[0].count) == (6, [("note", "bad-input", "input", 0)], 4)
 
 
 @with_every_guard
-@pytest.mark.parametrize("count", [6, 40])
-def test_a_program_that_drops_every_step_gets_a_finding(make_step, count):
+def test_a_program_that_drops_too_many_steps_in_a_row_is_stopped(make_step):
     step, kernel = make_step(), new_kernel()
-    finding = stopped_by(lambda: [step(x, kernel) for x in with_gaps(*range(2, count), count=count)])
-    assert verdict(finding) == ("bad-input", "input", 2)
-    assert f"thrown away {min(count - 2, 25)} steps in a row" in " ".join(finding.notes)
-
-
-def test_a_mask_of_the_batch_is_no_guard_of_the_loss():
-    kernel = new_kernel()
-
-    @tf.function
-    def step(x):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.boolean_mask(x, tf.math.is_nan(x[:, 1]))[:, :1] @ kernel[:1])
-        kernel.assign_sub(0.01 * tape.gradient(loss, kernel))
-
-    assert verdict(stopped_by(lambda: list(map(step, with_gaps(0, 1, 3, 4, 5))))) == ("empty-reduction", "forward", 2)
+    with pytest.raises(whynan.NonFiniteError), whynan.watch(max_failures=3) as run:
+        for x in with_gaps(*range(2, 8), count=8):
+            step(x, kernel)
+    assert outcomes(run) == [("error", "bad-input", "input", 2)]
+    assert "thrown away 3 steps in a row" in " ".join(run.findings[0].notes)
 
 
 @eager_and_compiled
@@ -130,13 +119,27 @@ def test_a_nan_loss_with_finite_gradients_lets_the_run_go_on(compiled):
             loss = tf.reduce_mean((x @ kernel)[x[:, 0] != 0])
         kernel.assign_sub(0.01 * tape.gradient(loss, kernel))
 
-    with pytest.raises(whynan.NonFiniteError), whynan.watch() as run:
+    with whynan.watch() as run:
         list(map(step, features))
-    assert (run.steps, [verdict(finding) for finding in run.findings]) == (6, [("empty-reduction", "forward", 2)])
+    assert (run.steps, outcomes(run)) == (6, [("warning", "empty-reduction", "forward", 2)])
+
+
+def test_a_mask_of_the_batch_does_not_make_a_step_without_effect_a_dropped_one(diagnoses):
+    kernel = new_kernel()
+
+    @tf.function
+    def step(x, rate):
+        _, gradient = loss_and_gradient(tf.where(tf.math.is_nan(x), 0.0, x), kernel)
+        kernel.assign_sub(rate * gradient)
+
+    with left_alone() as run:
+        for number, x in enumerate(with_gaps(1)):
+            step(x, tf.constant(0.01 * number))
+    assert (run.steps, diagnoses) == (6, [])
 
 
 def test_a_session_whose_program_tests_the_loss_first():
-    with left_alone() as run, tf.Graph().as_default(), v1.Session() as session:
+    with whynan.watch() as run, tf.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder(tf.float32, [None, 4])
         loss = tf.reduce_mean(tf.square(x @ v1.get_variable("kernel", [4, 3])))
         train = v1.train.AdamOptimizer().minimize(loss)
@@ -144,7 +147,7 @@ def test_a_session_whose_program_tests_the_loss_first():
         for batch in with_gaps(1, 5):
             if not np.isnan(session.run(loss, {x: batch})):
                 session.run(train, {x: batch})
-    assert run.steps == 4
+    assert (run.steps, outcomes(run)) == (4, [("note", "bad-input", "input", 1)])
 
 
 def test_a_session_whose_program_ignores_a_nan_in_evaluation():
@@ -157,7 +160,7 @@ def test_a_session_whose_program_ignores_a_nan_in_evaluation():
                 seen.append(session.run(loss, {x: batch}))
 
     seen = []
-    assert (stopped_by(program).cause, len(seen)) == ("bad-input", 6)
+    assert (passed(program), len(seen)) == ([("note", "bad-input", "input", 0)], 6)
 
 
 @eager_and_compiled
@@ -197,34 +200,21 @@ def test_a_sampler_whose_trajectories_diverge(compiled, diagnoses):
 
 
 @eager_and_compiled
-def test_an_ignored_nan_in_evaluation_is_reported_once_and_the_run_goes_on(compiled, diagnoses):
+def test_a_nan_in_evaluation_is_one_note_whatever_it_is_called(compiled):
     kernel, seen = new_kernel(), []
-
-    @compiled
-    def evaluate(x):
-        val_loss = tf.reduce_mean(tf.square(x @ kernel))
-        return val_loss  # noqa: RET504
-
-    with pytest.raises(whynan.NonFiniteError), whynan.watch() as run:
+    evaluate = compiled(lambda x: tf.reduce_sum(tf.reduce_mean(tf.square(x @ kernel))))
+    with whynan.watch() as run:
         for x in batches(3)[0]:
             guard_by_cond(x, kernel)
             seen += [float(evaluate(batch)) for batch in with_gaps(1, 4)]
-    assert (len(seen), len(diagnoses)) == (18, 1)
-    assert [(finding.cause, finding.step, finding.count) for finding in run.findings] == [("bad-input", 1, 6)]
+    assert (len(seen), outcomes(run), run.findings[0].count) == (18, [("note", "bad-input", "input", 1)], 6)
+    assert "the loss" not in run.findings[0].title
 
 
-@eager_and_compiled
-def test_an_evaluation_that_leaves_out_its_nans(compiled, diagnoses):
-    kernel = new_kernel()
-
-    @compiled
-    def validation_loss(x):
-        return tf.reduce_mean(tf.square(x @ kernel))
-
+def test_a_sum_that_does_not_depend_on_the_weights_is_no_result():
     with left_alone():
-        guard_by_cond(batches()[0][0], kernel)
-        mean = np.nanmean([validation_loss(batch) for batch in with_gaps(0, 5)])
-    assert (mean > 0, diagnoses) == (True, [])
+        guard_by_cond(batches()[0][0], new_kernel())
+        assert np.isnan(tf.reduce_mean(with_gaps(0)))
 
 
 @eager_and_compiled
@@ -255,9 +245,7 @@ def test_a_moving_average_is_protected_and_a_sum_of_metrics_is_not(compiled):
         if rate:
             average.assign_sub(rate * (average - tf.reduce_mean(x @ kernel, axis=0)))
 
-    with left_alone():
-        for x in with_gaps(2):
-            step(x, 0)
+    assert passed(lambda: [step(x, 0) for x in with_gaps(2)]) == [("note", "bad-input", "input", 2)]
     finding = stopped_by(lambda: [step(x, 0.1) for x in with_gaps(2)])
     assert (finding.cause, "running statistics" in finding.title) == ("bad-input", True)
     assert np.isfinite(average).all()
@@ -349,8 +337,124 @@ def trial(features):
         kernel.assign_sub(0.01 * tape.gradient(error, kernel))
 
 
-def test_a_run_that_gives_up_gets_a_finding_and_a_sweep_does_not():
-    assert verdict(stopped_by(lambda: trial(with_gaps(2)))) == ("bad-input", "input", 2)
-    with left_alone():
-        for features in (with_gaps(4), with_gaps(), with_gaps(2)):
-            trial(features)
+def test_a_run_that_leaves_its_loop_gets_a_note():
+    assert passed(lambda: trial(with_gaps(2))) == [("note", "bad-input", "input", 2)]
+
+
+@pytest.mark.parametrize(
+    ("error", "level"), [(RuntimeError("giving up"), "error"), (SystemExit(1), "error"), (OSError("full"), "note")]
+)
+def test_a_death_after_a_dropped_step_is_told_by_the_kind_of_error(error, level):
+    with pytest.raises(type(error)), whynan.watch() as run:
+        trial(with_gaps(2))
+        raise error
+    assert outcomes(run) == [(level, "bad-input", "input", 2)]
+
+
+def test_an_assert_on_a_tensor_is_explained_and_raw_data_with_gaps_is_not():
+    def check(x, limit):
+        scores = tf.sqrt(x)
+        assert limit, scores
+
+    with pytest.raises(AssertionError), whynan.watch() as run:
+        check(tf.constant([-1.0, 4.0]), 0)
+    assert [(finding.level, finding.cause) for finding in run.findings] == [("error", "out-of-domain")]
+    with pytest.raises(AssertionError), whynan.watch() as run:
+        raw = tf.constant(with_gaps(0))
+        assert raw.shape.rank == 1
+    assert run.findings == []
+
+
+def step_with_zero_epsilon(kernel, bias):
+    """Its gradients are finite, and its update is not once a whole column of the batch is 0."""
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(x @ kernel + bias))
+        for weight, gradient in zip((kernel, bias), tape.gradient(loss, [kernel, bias]), strict=True):
+            weight.assign_sub(0.01 * gradient / tf.abs(gradient))
+
+    return step
+
+
+def with_empty_column(step):
+    features, _ = batches()
+    features[step, :, 1] = 0
+    return features
+
+
+@eager_and_compiled
+def test_a_checkpoint_that_follows_the_bad_step_keeps_the_last_good_one(compiled, tmp_path):
+    kernel = new_kernel()
+    step = compiled(step_with_zero_epsilon(kernel, tf.Variable(tf.ones(3))))
+
+    def program():
+        for x in with_empty_column(3):
+            step(x)
+            np.save(tmp_path / "last.npy", kernel.numpy())
+
+    finding = stopped_by(program)
+    assert (finding.phase, finding.step, finding.weights) == ("update", 3, WeightState.RESTORED)
+    assert np.isfinite(kernel).all()
+    assert_same_bits([np.load(tmp_path / "last.npy")], [kernel])
+
+
+def test_an_eager_update_that_is_skipped_half_way_is_undone_in_full():
+    def train(features):
+        weights = new_kernel(), tf.Variable(tf.ones(3))
+        list(map(step_with_zero_epsilon(*weights), features))
+        return weights
+
+    with whynan.watch("skip") as run:
+        skipped = train(with_empty_column(3))
+    assert (run.steps, len(run.findings)) == (5, 1)
+    assert_same_bits(skipped, train(np.delete(batches()[0], 3, axis=0)))
+
+
+@pytest.mark.parametrize("saver", ["keras", "checkpoint"])
+def test_statistics_that_a_dropped_step_spoiled_are_not_saved(saver, tmp_path):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    checkpoint, path = tf.train.Checkpoint(mean=model.layers[0].moving_mean.value), str(tmp_path / "last.weights.h5")
+    save, load = (model.save_weights, model.load_weights) if saver == "keras" else (checkpoint.write, checkpoint.read)
+
+    def program():
+        for x in with_gaps(2):
+            with tf.GradientTape():
+                model(x, training=True)
+            save(path)
+
+    assert "running statistics" in stopped_by(program).title
+    kept = model.layers[0].moving_mean.numpy()
+    load(path)
+    assert np.isfinite(kept).all()
+    assert_same_bits([model.layers[0].moving_mean.numpy()], [kept])
+
+
+def test_a_checkpoint_of_a_session_keeps_the_last_good_one(tmp_path):
+    def program():
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, [None, 4])
+            train = v1.train.AdamOptimizer().minimize(tf.reduce_mean(x @ v1.get_variable("kernel", [4, 3])))
+            saver = v1.train.Saver()
+            session.run(v1.global_variables_initializer())
+            for batch in with_gaps(2):
+                session.run(train, {x: batch})
+                saver.save(session, str(tmp_path / "last"))
+
+    assert stopped_by(program).step == 2
+    assert np.isfinite(tf.train.load_variable(str(tmp_path / "last"), "kernel")).all()
+
+
+def test_an_overflow_that_an_eager_loss_scaler_recovers_from_is_nothing():
+    kernel, scale = new_kernel(), 2.0**19
+    with left_alone() as run:
+        for x in batches(8)[0]:
+            with tf.GradientTape() as tape:
+                scores = tf.cast(x, tf.float16) @ tf.cast(kernel, tf.float16)
+                scaled = tf.reduce_mean(tf.square(tf.cast(scores, tf.float32))) * scale
+            gradient = tape.gradient(scaled, kernel) / scale
+            if np.isfinite(gradient).all():
+                kernel.assign_sub(0.01 * gradient)
+            else:
+                scale /= 2
+    assert 0 < run.steps < 8

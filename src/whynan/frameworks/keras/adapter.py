@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import keras
 
+from whynan.frameworks.keras import compat
+from whynan.runtime import pending
 from whynan.runtime.adapter import Adapter
 from whynan.runtime.session import Session
 
 
 def install(session: Session) -> Adapter:
+    """Wrap Keras's ways of saving, and then what its back end needs."""
     adapter = Adapter()
+    for owner, name in compat.savers():
+        adapter.patch(owner, name, _after_open_checks(getattr(owner, name)))
     if keras.config.backend() == "tensorflow":
         from whynan.frameworks.keras import on_tensorflow
 
@@ -21,3 +30,14 @@ def install(session: Session) -> Adapter:
         if current is not None:
             on_torch.install(adapter, current)
     return adapter
+
+
+def _after_open_checks(save: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a stop come before the save, which empties the last good file before it reads a weight."""
+
+    @functools.wraps(save)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        pending.settle_this_thread()
+        return save(*args, **kwargs)
+
+    return checked

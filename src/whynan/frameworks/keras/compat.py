@@ -16,6 +16,12 @@ def loaded(module: str, name: str) -> Any:
     return getattr(sys.modules.get(f"keras.src.{module}"), name, None)
 
 
+def savers() -> list[tuple[Any, str]]:
+    """The functions through which a model or its weights are saved, as (owner, attribute)."""
+    module = sys.modules["keras.src.saving.saving_api"]
+    return [(module, "save_model"), (module, "save_weights")]
+
+
 def open_scopes() -> list[Any]:
     """This thread's name scopes, outermost first. Layers and optimizers open one, with themselves as `caller`."""
     state = sys.modules.get("keras.src.backend.common.global_state")

@@ -46,6 +46,7 @@ class TensorFlowAdapter(Adapter):
         for dataset_map in (compat.DATASET_MAP, compat.DATASET_MAP_V1):
             gradients.wrap(self, dataset_map, self._steps.pipelines.on_map)
         gradients.wrap(self, (tf.GradientTape, "__enter__"), self._enter_tape)
+        gradients.wrap(self, compat.CHECKPOINT_SAVE, self._save_checkpoint)
 
     def _recorder(self) -> Recorder:
         local = self._local
@@ -68,10 +69,16 @@ class TensorFlowAdapter(Adapter):
         return calls.call(self._recorder(), original, function, args)
 
     def _enter_tape(self, original: Callable[..., Any], tape: Any) -> Any:
-        if compat.executing_eagerly() and not (compat.tape_is_recording() or gradients.current.backward):
+        is_nested = compat.tape_is_recording() or gradients.current.backward
+        if compat.executing_eagerly() and not is_nested and not self._session.busy:
             with self._session.guard("checking the new weights"):
                 self._recorder().begin_step()
         return original(tape)
+
+    def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if compat.executing_eagerly() and not self._session.busy:
+            self._recorder().queue.settle_all()
+        return original(*args, **kwargs)
 
     def observe(self, kind: SymptomKind, results: Any) -> None:
         """Keras has computed a model's output or a loss. It is checked unless it is being differentiated."""
@@ -94,9 +101,10 @@ class TensorFlowAdapter(Adapter):
                 self._recorder().review_results([Result(tensor, kind, tensor) for tensor in eager])
 
     def finish(self, error: BaseException | None) -> None:
-        if error is not None and self._crashes.explain_op(error):
+        """Make the checks that are still open, and explain the error that ended the program."""
+        if self._crashes.explain_op(error):
             return
         recorder = self._recorder()
         recorder.end_step()
-        if not self._session.report.stopped:
-            self._crashes.explain_end(error, recorder.window, self._updates.has_trained_others)
+        if error is not None and not self._session.report.stopped:
+            self._crashes.explain_end(error, recorder.window)

@@ -8,9 +8,11 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.client import session
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.eager import backprop, context, execute, record
@@ -29,6 +31,7 @@ SESSION_CALLABLE = (session.BaseSession, "make_callable")
 FUNCTION_CALL = (atomic_function.AtomicFunction, "call_flat")
 DATASET_MAP = (dataset_ops.DatasetV2, "map")
 DATASET_MAP_V1 = (dataset_ops.DatasetV1, "map")
+CHECKPOINT_SAVE = (checkpoint.TrackableSaver, "save")
 OP_CREATED = (ops.Graph, "_create_op_helper")
 GRAPH_GRADIENTS = (gradients_util, "_GradientsHelper")
 GRAPH_OP_GRADIENT = (gradients_util, "_MaybeCompile")
@@ -76,6 +79,13 @@ def run_op(op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Tensor], out
     """Run one kernel, unseen by tapes and op callbacks."""
     flat = tuple(item for pair in attrs.items() for item in pair)
     return list(execute.quick_execute(op_type, outputs, list(inputs), flat, context.context()) or ())
+
+
+def gradient_code(op_type: str) -> CodeType | None:
+    """The code of the function that is registered as the op's gradient."""
+    with contextlib.suppress(LookupError):
+        return getattr(ops._gradient_registry.lookup(op_type), "__code__", None)
+    return None
 
 
 def anonymous_name() -> str:

@@ -1,4 +1,4 @@
-"""Calls of a `tf.function`."""
+"""Makes each call of a `tf.function`, records it, and has what it returned and wrote checked."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from whynan.frameworks.keras import compat as keras_compat
 from whynan.frameworks.tensorflow import compat, kernels
-from whynan.frameworks.tensorflow.compat import Tensor
+from whynan.frameworks.tensorflow.compat import Graph, Tensor
 from whynan.frameworks.tensorflow.detect import evaluation, functions
 from whynan.frameworks.tensorflow.detect.eager import Recorder
-from whynan.frameworks.tensorflow.detect.evaluation import Result, SmoothOutputs
+from whynan.frameworks.tensorflow.detect.evaluation import Result
 from whynan.frameworks.tensorflow.detect.functions import FunctionPlan
 from whynan.frameworks.tensorflow.detect.updates import Writes
 from whynan.frameworks.tensorflow.record import gradients, graphs
@@ -23,6 +23,7 @@ from whynan.frameworks.tensorflow.record.variables import Variable
 
 
 def call(recorder: Recorder, original: Callable[..., Any], function: Any, args: Sequence[Tensor]) -> Any:
+    """Call the function, or the copy of it that also returns what is checked, and give its own results."""
     session = recorder.session
     prepared = None
     with session.guard("preparing a tf.function"):
@@ -47,6 +48,8 @@ def call(recorder: Recorder, original: Callable[..., Any], function: Any, args: 
 
 
 class _Call:
+    """One call. It is made before the function runs, and keeps the values that the function will replace."""
+
     def __init__(self, recorder: Recorder, function: Any, args: Sequence[Tensor]) -> None:
         self._recorder, self._graph, self._args = recorder, function.graph, args
         self.plan = plan = _plan(recorder, function, args)
@@ -98,7 +101,7 @@ class _Call:
         if self._written:
             self._review_writes(added, kept, outputs)
         else:
-            recorder.follows_failure(self._args, outputs)
+            recorder.failed.follow(self._args, outputs)
         if recorder.window.is_long:
             recorder.trim(self._in_tape)
 
@@ -109,10 +112,8 @@ class _Call:
             return  # a sampler, or a saliency map
         returned = () if self._writes_weights else (t for t in outputs if graphs.is_plain(t) and compat.shape(t))
         is_finite = all(map(kernels.is_finite, returned))
-        if recorder.updates.differentiated(
-            losses, recorder.window.recording, is_finite=is_finite, is_scaled=checks.scales_loss
-        ):
-            recorder.taint(outputs)
+        if recorder.updates.differentiated(losses, recorder.window.recording, is_finite=is_finite):
+            recorder.failed.include(outputs)
 
     def _review_writes(self, added: Sequence[Tensor], kept: dict[str, Tensor], outputs: Sequence[Tensor]) -> None:
         checks, recorder = self.plan.checks, self._recorder
@@ -124,20 +125,19 @@ class _Call:
         writes = Writes(recorder.window.recording, self._before, self._norms(added))
         writes.is_update = self._writes_weights and (learns or not recorder.updates.has_seen_gradients)
         writes.batch_shapes = [compat.shape(arg)[:1] for i, arg in enumerate(self._args) if i not in self.variables]
-        writes.is_guarded = checks.is_guarded
+        writes.checks = checks
         writes.learning_rate = recorder.variables.learning_rate(checks.optimizer)
         if checks.trains_in_loop:
             writes.repeats = self._repeats(kept)
-        is_tainted = recorder.follows_failure(self._args, outputs)
-        writes.uses_gradients = checks.differentiates or is_tainted
-        recorder.review_call(writes, outputs, is_tainted)
+        has_failed = recorder.failed.follow(self._args, outputs)
+        writes.uses_gradients = checks.differentiates or has_failed
+        recorder.review_call(writes, outputs, has_failed)
 
     def _review_results(self, kept: dict[str, Tensor], outputs: Sequence[Tensor]) -> None:
         plan = self.plan
         results = [Result(name, kind, kept[name]) for name, kind in plan.checks.symptoms.items() if name in kept]
-        if not results and plan.smooth is not None:
-            results = plan.smooth.results(outputs, filter(graphs.is_plain, self._args))
-        evaluation.review(self._recorder.steps, results, self._recording_of, plan.checks.is_guarded)
+        results = results or [Result(name, None, outputs[index]) for index, name in plan.smooth.items()]
+        evaluation.review(self._recorder.steps, results, self._recording_of)
 
     def _repeats(self, kept: dict[str, Tensor]) -> int:
         checks = self.plan.checks
@@ -151,41 +151,52 @@ class _Call:
             halves = compat.view(added[-1]).tolist()
             if math.isfinite(sum(halves)):  # a sum of squares can overflow on finite values
                 return {variable: (2 * half) ** 0.5 for variable, half in zip(self._floating, halves, strict=True)}
-        return {variable: kernels.norm(variable.current()) for variable in self._floating}
+        return {variable: variable.norm() for variable in self._floating}
 
     def _recording_of(self, result: Result) -> Recording:
         recording = self._recorder.window.recording()
         *earlier, last = recording.records
         assert isinstance(last, FunctionCall)
-        records = [*earlier, last._replace(symptoms={result.key: result.kind})]
+        records = [*earlier, last._replace(symptoms={result.key: result.checked_as})]
         return replace(recording, records=records, start=len(earlier))
 
 
 def _plan(recorder: Recorder, function: Any, args: Sequence[Tensor]) -> FunctionPlan:
-    """The plan lives with the graph. What it says of the variables is told again to each new `watch` block."""
-    notes = graphs.notes(function.graph)
-    if function.name in recorder.variables.introduced:
-        return notes.plans[function.name]
+    """The function's plan. It lives with the graph, but each new `watch` block must be told of the variables again."""
+    plans, variables = graphs.notes(function.graph).plans, recorder.variables
+    if function.name in variables.introduced:
+        return plans[function.name]
     known = compat.graph_variables(function.graph)
     owners = {index: known.get(compat.identity(arg)) for index, arg in enumerate(args) if arg.dtype == tf.resource}
     dtypes = {}
     for index, owner in owners.items():
         dtype = compat.variable_dtype(args[index]) if owner is None else owner.dtype.as_datatype_enum
-        if dtype is not None and recorder.variables.add(args[index], dtype) is not None:
+        if dtype is not None and variables.add(args[index], dtype) is not None:
             dtypes[index] = dtype
-    if function.name not in notes.plans:
-        notes.plans[function.name] = functions.plan(function, args, dtypes)
-    plan: FunctionPlan = notes.plans[function.name]
+    if function.name not in plans:
+        plans[function.name] = functions.plan(function, args, dtypes)
+    plan, graph = plans[function.name], function.graph
+    weights = _assign_roles(recorder, plan, graph, {index: (variables[args[index]], owners[index]) for index in dtypes})
+    if not plan.checks.symptoms:
+        plan.smooth = evaluation.smooth_outputs(graph.get_operations(), graph.outputs[: plan.outputs], weights)
+    variables.introduced.add(function.name)
+    return plan
+
+
+def _assign_roles(recorder: Recorder, plan: FunctionPlan, graph: Graph, arguments: dict[int, Any]) -> set[str]:
+    """Give each variable its name and role. Returns the placeholders of those that are or may be weights.
+
+    `arguments` holds, by position, whynan's record of a variable and the program's own object, if that is known.
+    """
     recorder.updates.has_seen_gradients |= bool(plan.checks.trained)
     optimizers = filter(None, (optimizer() for optimizer in plan.checks.optimizers))
     states = {recorder.variables.of(slot) for optimizer in optimizers for slot in optimizer.variables}
     weights = set()
-    for index in dtypes:
-        variable, owner = recorder.variables.add(args[index], dtypes[index]), owners[index]
-        assert variable is not None
-        variable.name = variable.name or (None if owner is None else gradients.name_of(owner))
-        trainable = owner is not None and owner.trainable and bool(owner.shape.rank or plan.checks.differentiates)
-        placeholder = function.graph.inputs[index]
+    for index, (variable, owner) in arguments.items():
+        placeholder, trainable = graph.inputs[index], False
+        if owner is not None:
+            variable.name = variable.name or gradients.name_of(owner)
+            trainable = owner.trainable and bool(owner.shape.rank or plan.checks.differentiates)
         if index in plan.trained:
             variable.role = "weight"
         elif variable in states:
@@ -196,7 +207,4 @@ def _plan(recorder: Recorder, function: Any, args: Sequence[Tensor]) -> Function
             variable.role = "state"
         if variable.role == "weight" or trainable:
             weights.add(placeholder.op.name)
-    if weights and not plan.checks.symptoms:
-        plan.smooth = SmoothOutputs(function.graph.get_operations(), function.graph.outputs[: plan.outputs], weights)
-    recorder.variables.introduced.add(function.name)
-    return plan
+    return weights

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 import tensorflow as tf
 
 from whynan.frameworks.tensorflow import compat
-from whynan.frameworks.tensorflow.compat import Operation, Tensor
-from whynan.frameworks.tensorflow.detect.evaluation import SmoothOutputs
+from whynan.frameworks.tensorflow.compat import Graph, Operation, Tensor
 from whynan.frameworks.tensorflow.record import checks, graphs
 from whynan.frameworks.tensorflow.record.checks import GraphChecks
 
@@ -33,65 +32,79 @@ class FunctionPlan:
     trained: list[int]  # the weights, which may be other ones in each call if they are passed as arguments
     copy: bytes | None = None
     extra: Sequence[str] = ()
-    smooth: SmoothOutputs | None = None
+    smooth: dict[int, str] = field(default_factory=dict)  # the results to check, if no loss or output is known
 
 
 def plan(function: Any, args: Sequence[Tensor], dtypes: dict[int, int]) -> FunctionPlan:
-    """`dtypes` gives the dtype enum of each argument that is a numeric variable, by position."""
+    """Decide what to check of each call, and register the copy if one is needed.
+
+    `dtypes` gives the dtype enum of each argument that is a numeric variable, by position.
+    """
     graph, definition = function.graph, function.cached_definition
-    seen_built = graphs.notes(graph).seen_built
-    nodes = {node.name: node for node in definition.node_def}
-    ops = [op for op in graph.get_operations() if op.name in nodes and nodes[op.name].op == op.type]
-    positions = {graph.inputs[index].name: index for index in dtypes}
+    types = {node.name: node.op for node in definition.node_def}
+    ops = [op for op in graph.get_operations() if types.get(op.name) == op.type]
+    found, writers = checks.find(graph, ops), _writers(graph, ops, dtypes)
+    stored = [i for i in writers if not found.learns and {op.type for op in writers[i]} <= graphs.STORES]
+    written = sorted(writers.keys() - stored)
+    made = FunctionPlan(
+        found,
+        [index for index, arg in enumerate(args) if arg.dtype == tf.resource],
+        written,
+        stored,
+        len(definition.signature.output_arg),
+        "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b,
+        any(op.type != "AssignVariableOp" for index in written for op in graph.inputs[index].consumers()),
+        [index for index in dtypes if compat.identity(args[index]) in found.trained],
+    )
+    if _can_be_copied(graph, ops):
+        _add_copy(made, function, dtypes, [*chain(*map(writers.__getitem__, written))], ops)
+    return made
+
+
+def _writers(graph: Graph, ops: list[Operation], variables: Iterable[int]) -> dict[int, list[Operation]]:
+    """The ops that write each variable, by its position among the arguments."""
+    positions = {graph.inputs[index].name: index for index in variables}
     writers: dict[int, list[Operation]] = {}
     for op in ops:
         for tensor in graphs.writes(op):
             if tensor.name in positions:
                 writers.setdefault(positions[tensor.name], []).append(op)
-    found = checks.find(graph, ops)
-    stored = (
-        [] if found.learns else [index for index in writers if all(op.type in graphs.STORES for op in writers[index])]
-    )
-    writers = {index: writing for index, writing in writers.items() if index not in stored}
-    made = FunctionPlan(
-        found,
-        [index for index, arg in enumerate(args) if arg.dtype == tf.resource],
-        sorted(writers),
-        stored,
-        len(definition.signature.output_arg),
-        "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b,
-        any(op.type != "AssignVariableOp" for index in writers for op in graph.inputs[index].consumers()),
-        [index for index in dtypes if compat.identity(args[index]) in found.trained],
-    )
-    # Another output could change how XLA fuses the ops around a random draw, and so the last bits.
-    wanted = [
-        *map(graph.get_tensor_by_name, made.checks.symptoms),
-        *([] if made.compiled else made.checks.unrepeatable),
-    ]
-    wanted += [] if made.checks.step_counter is None else [graph.get_tensor_by_name(made.checks.step_counter)]
-    extra = [tensor for tensor in wanted if _reference(tensor, nodes)]
-    # A seeded op counts its draws in its kernel, and the copy's kernel would start again.
-    restarts = not seen_built and any(_is_seeded(op) for op in graphs.with_nested(ops))
-    returns_handles = any(not graphs.is_plain(tensor) for tensor in graph.outputs)
-    if (writers or extra) and not restarts and not returns_handles:
-        copy = _FunctionCopy(definition)
-        copy.add_variables({index: dtypes[index] for index in made.written}, [*chain(*writers.values())])
+    return writers
+
+
+def _can_be_copied(graph: Graph, ops: list[Operation]) -> bool:
+    """A seeded op that has run before counts its draws in its kernel, and the copy's kernel would start again."""
+    restarts = not graphs.notes(graph).seen_built and any(map(_is_seeded, graphs.with_nested(ops)))
+    return not restarts and all(map(graphs.is_plain, graph.outputs))
+
+
+def _add_copy(
+    made: FunctionPlan, function: Any, dtypes: dict[int, int], writers: list[Operation], ops: list[Operation]
+) -> None:
+    """Register the copy for as long as the plan lives, unless it would return nothing more than the function."""
+    found, running = made.checks, set(ops)
+    wanted = list(map(function.graph.get_tensor_by_name, filter(None, [*found.symptoms, found.step_counter])))
+    if not made.compiled:  # another output could change how XLA fuses the ops around a draw, and so the last bits
+        wanted += found.unrepeatable
+    extra = [tensor for tensor in wanted if tensor.op in running and _reference(tensor)]
+    if writers or extra:
+        copy = _FunctionCopy(function.cached_definition)
+        copy.add_variables({index: dtypes[index] for index in made.written}, writers)
         for tensor in extra:
-            copy.add_output(_reference(tensor, nodes), tensor.dtype.as_datatype_enum)
+            copy.add_output(_reference(tensor), tensor.dtype.as_datatype_enum)
         copy.add_norms()
         weakref.finalize(made, compat.add_function(copy.definition)).atexit = False
         made.copy, made.extra = copy.definition.signature.name.encode(), [tensor.name for tensor in extra]
-    return made
 
 
 def _is_seeded(op: Operation) -> bool:
     return graphs.is_draw(op.type) and "seed2" in op.node_def.attr and any(map(op.get_attr, ("seed", "seed2")))
 
 
-def _reference(tensor: Tensor, nodes: dict[str, Any]) -> str:
+def _reference(tensor: Tensor) -> str:
     """How a FunctionDef names the tensor; empty if that is not known."""
     op, definition = tensor.op, compat.op_def(tensor.op.type)
-    if definition is None or op.name not in nodes or nodes[op.name].op != op.type:
+    if definition is None:
         return ""
     if len(definition.output_arg) == 1:
         return f"{op.name}:{definition.output_arg[0].name}:{tensor.value_index}"

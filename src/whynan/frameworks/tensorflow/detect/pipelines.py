@@ -1,10 +1,12 @@
 """Follows a NaN in a batch back to the `tf.data` map or the eager preparation that made it.
 
-TensorFlow runs a pipeline out of sight, so after a failure whynan reads each map's input again and looks.
+TensorFlow runs a pipeline out of sight, so whynan reads each map's input again and looks. That moves the dataset's
+shuffle, so it is only done once the run is ending.
 """
 
 from __future__ import annotations
 
+import functools
 import time
 import weakref
 from collections import deque
@@ -15,6 +17,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from whynan import causes
 from whynan.frameworks.tensorflow import compat, kernels
 from whynan.frameworks.tensorflow.compat import Tensor
 from whynan.frameworks.tensorflow.record import gradients, graphs
@@ -24,6 +27,7 @@ from whynan.frameworks.tensorflow.replay import trace as replay
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Finding, Record, Related
 from whynan.model.history import History
+from whynan.model.step import Step
 from whynan.runtime.session import Session
 
 _SECONDS = 10
@@ -48,19 +52,24 @@ class Pipelines:
         if tensor.dtype.is_floating and compat.shape(tensor) and not kernels.is_finite(tensor):
             self._prepared.append((tensor, window.recording_of("loss", [tensor])))
 
-    def follow(self, diagnosis: Diagnosis, seen: Finding, may_read_again: bool) -> Diagnosis:
-        """To read a dataset again advances its shuffle, so that is only for a run that ends here."""
+    def follow(self, diagnosis: Diagnosis, step: Step, may_read_again: bool) -> Diagnosis:
+        """Diagnose the step again with the origin of its bad batch, if that can be found."""
         born, trace = diagnosis.born, diagnosis.trace
-        if diagnosis.finding.cause != "bad-input" or trace is None or born is None or born not in diagnosis.arrays:
+        if (
+            not causes.named(diagnosis.finding.cause).came_with_data
+            or trace is None
+            or born is None
+            or born not in diagnosis.arrays
+        ):
             return diagnosis
         recording = None
         with self._session.guard("looking into the input pipeline"), compat.eager_mode():
-            recording = self._find(diagnosis.arrays[born], diagnosis.finding, seen, may_read_again)
-        origin = recording and self._examine(recording, seen)
-        if not origin or origin.cause in ("unknown", "bad-input") or born.source is None:
+            recording = self._find(diagnosis.arrays[born], diagnosis.finding, step, may_read_again)
+        origin = recording and self._examine(recording, step)
+        if not origin or not origin.is_explained or causes.named(origin.cause).came_with_data or born.source is None:
             return diagnosis
         origin.phase, born.source.origin = "input", origin
-        diagnosis = self._session.examine(lambda: trace, seen)
+        diagnosis = self._session.diagnoser.examine(lambda: trace, step.as_seen(), with_fixes=True)
         with self._session.guard("naming the record"):
             diagnosis.finding.records = self._records_given(recording, diagnosis.finding)
         return diagnosis
@@ -78,7 +87,7 @@ class Pipelines:
             replace(record, sample=finding.samples[0]) for record in self._session.provenance.records_of(fields, [0])
         ]
 
-    def _find(self, batch: Any, finding: Finding, seen: Finding, may_read_again: bool) -> Recording | None:
+    def _find(self, batch: Any, finding: Finding, step: Step, may_read_again: bool) -> Recording | None:
         """The work whose result is in the batch, value for value."""
         bad_row = next(row for row in np.atleast_1d(batch) if not kernels.is_finite(row))
         for tensor, recording in reversed(self._prepared):
@@ -91,15 +100,13 @@ class Pipelines:
                 first = first or recording
                 if _is_part_of(result, batch):
                     return recording
-            if first is not None and (location := self._examine(first, seen).location):
+            if first is not None and (location := self._examine(first, step).location):
                 finding.related.append(Related("this map also makes non-finite values", location))
         return None
 
-    def _examine(self, recording: Recording, seen: Finding) -> Finding:
-        coarse = Finding("unknown", seen.title, step=seen.step, framework=seen.framework)
-        return self._session.examine(
-            lambda: replay.build(recording, seen.step or 0, seen.framework or "", History()), coarse, with_fixes=False
-        ).finding
+    def _examine(self, recording: Recording, step: Step) -> Finding:
+        build = functools.partial(replay.build, recording, step.number or 0, step.framework, History())
+        return self._session.diagnoser.examine(build, step.as_seen()).finding
 
 
 def _spoiled_elements(mapped: Any, deadline: float) -> Iterator[tuple[Any, Recording]]:

@@ -7,20 +7,20 @@ import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from whynan.frameworks.tensorflow import compat, kernels
-from whynan.frameworks.tensorflow.compat import Operation, Tensor
+from whynan.frameworks.tensorflow.compat import Graph, Operation, Tensor
 from whynan.frameworks.tensorflow.detect import evaluation
 from whynan.frameworks.tensorflow.detect.crashes import Crashes
-from whynan.frameworks.tensorflow.detect.evaluation import Result, SmoothOutputs
+from whynan.frameworks.tensorflow.detect.evaluation import Result
 from whynan.frameworks.tensorflow.detect.updates import Updates, Writes
 from whynan.frameworks.tensorflow.record import checks, gradients, graphs, sites
 from whynan.frameworks.tensorflow.record.checks import GraphChecks
-from whynan.frameworks.tensorflow.record.recording import Recording, SessionRun
+from whynan.frameworks.tensorflow.record.recording import Record, Recording, SessionRun
 from whynan.frameworks.tensorflow.record.variables import Variable
 from whynan.runtime.adapter import Adapter
 
@@ -41,11 +41,14 @@ class _RunPlan:
     setters: dict[Variable, sites.OpSite | None]  # non-empty if it only initializes or restores; None for "the caller"
     extra: list[Tensor]
     names: list[str]  # of the fetches, then the extra ones
-    unrepeatable: list[str]
     batch: list[Tensor]  # fetched ahead and fed, so that it outlives an error
-    smooth: SmoothOutputs
+    smooth: dict[int, str]  # the fetches to check, if no loss or output is known
     rate_tensor: Tensor | None
     fixed_rate: float | None
+
+    @property
+    def writes_weights(self) -> bool:
+        return any(variable.role == "weight" for variable in self.written)
 
 
 def install(adapter: Adapter, updates: Updates, crashes: Crashes) -> None:
@@ -75,11 +78,12 @@ class _WatchedSession:
         self._updates, self._crashes = updates, crashes
         self._plans: dict[tuple[int, ...], _RunPlan | None] = {}
         self._variables: dict[str, Variable] = {}
-        self._unapplied: SessionRun | None = None  # it gave Python gradients that are not finite
+        self._unapplied: Record | None = None  # it gave Python gradients that are not finite
         self._has_gradients = False  # a run computed them, and none has made an update since
         self._readers: dict[Variable, Tensor] = {}
 
     def run(self, original: Callable[..., Any], targets: Any, fetches: Any, feeds: Any, *options: Any) -> Any:
+        """Make the program's run with the extra fetches, check it, and return the values that the program asked for."""
         guard = self._updates.session.guard
         plan = before = None
         with guard("preparing a Session.run"):
@@ -92,74 +96,83 @@ class _WatchedSession:
         self._updates.steps.start()
         if before is None:
             return self._run_setting(plan, original, targets, fetches, feeds, *options)
-        kept: dict[str, Any] = {}
-
-        def recording(result: Result | None = None) -> Recording:
-            fed = {reference.deref().name: value for reference, value in feeds.items()}
-            marked = {result.key: result.kind} if result else plan.checks.symptoms
-            run = SessionRun(plan.ops[0].graph, plan.ops, fed, plan.variables, gradients.here(), kept, marked)
-            applies = self._unapplied and plan.written and not plan.checks.differentiates
-            return Recording([self._unapplied, run] if self._unapplied and applies else [run], dict(before or {}))
-
+        fetched: dict[str, Any] = {}
+        recording = functools.partial(self._recording, plan, feeds, fetched, before)
         try:
             fed = feeds
             if plan.batch:
                 batch = original([], plan.batch, feeds, None, None)
-                kept.update(zip((tensor.name for tensor in plan.batch), batch, strict=True))
+                fetched.update(zip((tensor.name for tensor in plan.batch), batch, strict=True))
                 fed = feeds | dict(zip((tensor.ref() for tensor in plan.batch), batch, strict=True))
             values = original(targets, [*fetches, *plan.extra], fed, *options)
         except BaseException as error:
             if isinstance(error, tf.errors.InvalidArgumentError):
                 with guard("keeping a step that raised"):
-                    before = {variable: variable.peek() for variable in plan.variables.values()} | before
-                    self._crashes.op_raised(error, recording())
+                    kept = recording()
+                    kept.keep_variables()
+                    self._crashes.op_raised(error, kept)
             for variable in plan.written:
                 variable.value = None
             raise
         with guard("checking a Session.run"):
-            fetched = dict(zip(plan.names, values, strict=True))
-            kept |= {name: fetched[name] for name in plan.unrepeatable if name in fetched}
-            results = [
-                Result(name, kind, fetched[name]) for name, kind in plan.checks.symptoms.items() if name in fetched
-            ]
-            self._review(plan, recording, before, results, values[: len(fetches)], feeds)
+            fetched.update(zip(plan.names, values, strict=True))
+            norms = self._measure(plan)
+            self._review_results(plan, recording, fetched, values[: len(fetches)])
+            self._review_writes(plan, Writes(recording, before, norms), feeds)
         return values[: len(fetches)]
 
-    def _review(
+    def _recording(
         self,
         plan: _RunPlan,
-        recording: Callable[..., Recording],
-        before: dict[Variable, Any],
-        results: list[Result],
-        values: list[Any],
         feeds: Any,
+        fetched: dict[str, Any],
+        before: dict[Variable, Any],
+        result: Result | None = None,
+    ) -> Recording:
+        """A recording of the run, with `result` as its only symptom if that is given.
+
+        A run that applies gradients which came through Python is preceded by the one that computed them.
+        """
+        fed = {reference.deref().name: value for reference, value in feeds.items()}
+        kept = {tensor.name: fetched.get(tensor.name) for tensor in plan.checks.unrepeatable}
+        marked = {result.key: result.checked_as} if result else plan.checks.symptoms
+        run = SessionRun(plan.ops[0].graph, plan.ops, fed, plan.variables, gradients.here(), kept, marked)
+        applies = plan.written and not plan.checks.differentiates
+        return Recording([self._unapplied, run] if self._unapplied and applies else [run], dict(before))
+
+    def _review_results(
+        self, plan: _RunPlan, recording: Callable[..., Recording], fetched: dict[str, Any], values: list[Any]
     ) -> None:
+        """Check the losses and gradients of a run that trains, or the results of one that does not."""
         checks, updates = plan.checks, self._updates
-        norms = self._measure(plan)
-        moves_weights = any(variable.role == "weight" for variable in plan.written)
-        if checks.differentiates and (moves_weights or checks.trained):
-            is_finite = moves_weights or all(kernels.is_finite(value) for value in values if np.ndim(value))
-            losses = [result.value for result in results]
-            updates.differentiated(losses, recording, is_finite=is_finite, is_scaled=checks.scales_loss)
+        results = [Result(name, kind, fetched[name]) for name, kind in checks.symptoms.items() if name in fetched]
+        if checks.differentiates and (plan.writes_weights or checks.trained):
+            is_finite = plan.writes_weights or all(kernels.is_finite(value) for value in values if np.ndim(value))
+            updates.differentiated([result.value for result in results], recording, is_finite=is_finite)
             if not is_finite:
-                self._unapplied = cast("SessionRun", recording().records[-1])
+                self._unapplied = recording().records[-1]
         elif not checks.learns:
-            results = results or plan.smooth.results(values, feeds.values())
-            evaluation.review(updates.steps, results, recording, checks.is_guarded)
-        writes = Writes(recording, before, norms, is_guarded=checks.is_guarded)
-        writes.is_update = moves_weights and (checks.learns or self._has_gradients or not updates.has_seen_gradients)
+            results = results or [Result(name, None, values[index]) for index, name in plan.smooth.items()]
+            evaluation.review(updates.steps, results, recording)
+
+    def _review_writes(self, plan: _RunPlan, writes: Writes, feeds: Any) -> None:
+        checks, updates, writes_weights = plan.checks, self._updates, plan.writes_weights
+        writes.is_update = writes_weights and (checks.learns or self._has_gradients or not updates.has_seen_gradients)
+        writes.checks, writes.uses_gradients = checks, checks.learns or writes_weights
         writes.batch_shapes = [np.shape(value)[:1] for value in feeds.values()]
-        writes.uses_gradients = checks.learns or moves_weights
-        self._has_gradients = (self._has_gradients or checks.differentiates) and not writes.is_update
         fed_rate = None if plan.rate_tensor is None else feeds.get(plan.rate_tensor.ref())
         writes.learning_rate = plan.fixed_rate if fed_rate is None else float(fed_rate)
+        self._has_gradients = (self._has_gradients or checks.differentiates) and not writes.is_update
         if plan.written:
             updates.review(writes)
         if writes.is_update:
             self._unapplied = None
 
     def _measure(self, plan: _RunPlan) -> dict[Variable, float]:
-        """The old values are still held, so a large model's new ones are let go, and read again for the next run."""
+        """The norm of each written variable.
+
+        The old values are still held, so a large model's new ones are let go, and read again for the next run.
+        """
         norms = {}
         for variables, read in plan.groups:
             for variable, value in zip(variables, read(self._live), strict=True):
@@ -169,6 +182,7 @@ class _WatchedSession:
         return norms
 
     def _run_setting(self, plan: _RunPlan, original: Callable[..., Any], *request: Any) -> Any:
+        """Make a run that initializes or restores variables, and note where each was set."""
         try:
             return original(*request)
         finally:
@@ -177,7 +191,7 @@ class _WatchedSession:
                 variable.set_at = plan.setters.get(variable) or gradients.here()
 
     def _snapshot(self, plan: _RunPlan) -> dict[Variable, Any] | None:
-        """None for a run that is no step, such as one that initializes."""
+        """The values that the run will replace. None for a run that is no step, such as one that initializes."""
         if plan.setters:
             return None
         for variables, read in plan.groups:
@@ -200,6 +214,7 @@ class _WatchedSession:
         return self._plans[key]
 
     def _make_plan(self, targets: list[Operation], fetches: list[Tensor], fed: set[str]) -> _RunPlan | None:
+        """Work out what to fetch and read for such a run. None if it touches no variable."""
         roots = [*targets, *(tensor.op for tensor in fetches)]
         ops, graph = graphs.needed(roots, fed), roots[0].graph
         if not any(op.type in graphs.VARIABLES for op in ops):
@@ -208,16 +223,10 @@ class _WatchedSession:
         ops = _with_symptoms(found, ops, fed)
         self._updates.has_seen_gradients |= bool(found.trained)
         variables = {op.outputs[0].name: self._variable(op, found) for op in ops if op.type in graphs.VARIABLES}
-        writers = [(op, variables[t.name]) for op in ops for t in graphs.writes(op) if t.name in variables]
+        writers = _writers(ops, variables)
         written = list(dict.fromkeys(variable for _, variable in writers if variable in self._readers))
-        for op, variable in writers:
-            if variable.role == "buffer" and "Apply" in op.type:
-                variable.role = "state"
         weights = {name.partition(":")[0] for name, variable in variables.items() if variable.role == "weight"}
-        wanted = [graph.get_tensor_by_name(name) for name in found.symptoms] + found.unrepeatable
-        extra = [tensor for tensor in wanted if tensor.name not in fed | {fetch.name for fetch in fetches}]
-        batch = [tensor for tensor in extra if found.may_raise and _is_batch(tensor.op, fetches)]
-        extra = [tensor for tensor in extra if not any(tensor is other for other in batch)]
+        batch, extra = _extra_fetches(graph, found, fetches, fed)
         return _RunPlan(
             ops,
             found,
@@ -227,9 +236,8 @@ class _WatchedSession:
             _setters(writers, fed),
             extra,
             [tensor.name for tensor in [*fetches, *extra]],
-            [tensor.name for tensor in found.unrepeatable],
             batch,
-            SmoothOutputs(ops, fetches, weights),
+            evaluation.smooth_outputs(ops, fetches, weights),
             *_learning_rate(ops),
         )
 
@@ -267,6 +275,28 @@ class _WatchedSession:
         """As `Variable.load` does it, by feeding the initializer."""
         assign = min((op for op in handle.consumers() if op.type in _ASSIGNS), key=compat.creation_order)
         self._live.run(assign, {assign.inputs[1]: value})
+
+
+def _writers(ops: list[Operation], variables: dict[str, Variable]) -> list[tuple[Operation, Variable]]:
+    """Each op that writes a variable, with that variable. What an optimizer's kernel writes is its state."""
+    writers = [(op, variables[t.name]) for op in ops for t in graphs.writes(op) if t.name in variables]
+    for op, variable in writers:
+        if variable.role == "buffer" and "Apply" in op.type:
+            variable.role = "state"
+    return writers
+
+
+def _extra_fetches(
+    graph: Graph, found: GraphChecks, fetches: list[Tensor], fed: set[str]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """What a check or a replay needs and the program does not fetch: before the run, and with it."""
+    at_hand = fed | {fetch.name for fetch in fetches}
+    ahead: list[Tensor] = []
+    along: list[Tensor] = []
+    for tensor in [*map(graph.get_tensor_by_name, found.symptoms), *found.unrepeatable]:
+        if tensor.name not in at_hand:
+            (ahead if found.may_raise and _is_batch(tensor.op, fetches) else along).append(tensor)
+    return ahead, along
 
 
 def _reader(handle: Tensor) -> Tensor | None:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from whynan.frameworks.tensorflow.probe.catalogue import KERNELS
-from whynan.kernels.backend import DTYPES, UPSTREAM, Backend, Kernel, Round, Script, Setting, processor
+from whynan.kernels.backend import DTYPES, UPSTREAM, Backend, Kernel, KernelCode, Round, Setting, processor
 from whynan.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Probe(Backend):
         gpu = tf.config.list_physical_devices("GPU")[int(self.device.partition(":")[2])]
         return {"GPU": tf.config.experimental.get_device_details(gpu).get("device_name", "unknown")}
 
-    def program(self, kernel: Kernel, setting: Setting) -> Script:
+    def program(self, kernel: Kernel, setting: Setting) -> KernelCode:
         setup = ["import tensorflow as tf"]
         call, names = kernel.call, ", ".join(kernel.operands)
         if setting.execution != "eager":
@@ -70,7 +70,7 @@ class Probe(Backend):
             ]
         if not self._only_device:
             body = [f"with tf.device({self.device!r}):", *(f"    {line}" for line in body)]
-        return Script(setup, body)
+        return KernelCode(setup, body)
 
     def numpy(self, tensor: Any) -> Array:
         return np.asarray(tensor.numpy()).astype(np.float64)

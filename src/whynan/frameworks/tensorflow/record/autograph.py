@@ -8,18 +8,19 @@ from __future__ import annotations
 import ast
 import copy
 import functools
-import linecache
 
 from whynan import source
 from whynan.model.finding import Location
+from whynan.source.syntax import parsed
 
 _COMPARISONS: dict[str, ast.cmpop] = {"ag__.eq": ast.Eq(), "ag__.not_eq": ast.NotEq()}
 
 
 @functools.lru_cache(maxsize=4096)
 def original(generated_file: str, span: Location, filename: str, line: int, function: str) -> Location:
-    wanted = _expression_at(generated_file, span)
-    statement = _statement_at(filename, line)
+    """The user's expression that `span` was generated from, or else the line on which its statement starts."""
+    wanted = parsed(generated_file).node_at(span)
+    statement = parsed(filename).statement_at(line)
     if wanted is not None and statement is not None:
         text = ast.unparse(_Restore().visit(copy.deepcopy(wanted)))
         for node in ast.walk(statement):
@@ -43,23 +44,3 @@ class _Restore(ast.NodeTransformer):
         if called == "ag__.converted_call" and isinstance(node.args[1], ast.Tuple):
             return ast.Call(node.args[0], node.args[1].elts, getattr(node.args[2], "keywords", []))
         return node
-
-
-@functools.lru_cache(maxsize=32)
-def _nodes(filename: str) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))
-    except SyntaxError:
-        return []
-
-
-def _expression_at(filename: str, span: Location) -> ast.expr | None:
-    place = (span.line, span.column, span.end_column)
-    expressions = (node for node in _nodes(filename) if isinstance(node, ast.expr))
-    return next((node for node in expressions if (node.lineno, node.col_offset, node.end_col_offset) == place), None)
-
-
-def _statement_at(filename: str, line: int) -> ast.stmt | None:
-    statements = (node for node in _nodes(filename) if isinstance(node, ast.stmt))
-    around = [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
-    return around[-1] if around else None  # the walk is breadth first, so the last is the innermost

@@ -10,9 +10,7 @@ from typing import Any
 from whynan.frameworks.tensorflow import compat
 from whynan.frameworks.tensorflow.compat import Graph, Operation, Tensor
 from whynan.frameworks.tensorflow.record import graphs
-from whynan.model.finding import Location
 from whynan.model.trace import SymptomKind
-from whynan.source.names import names_a_loss
 
 _BODIES = {"While": "body", "If": "then_branch", **dict.fromkeys((*graphs.CALLS, "ScanDataset", "ReduceDataset"), "f")}
 
@@ -26,8 +24,8 @@ class GraphChecks:
     optimizers: list[Callable[[], Any]]  # weak references to the Keras ones
     trained: set[object]  # the keys of the variables that are differentiated
     may_raise: bool  # on a non-finite value
-    is_guarded: bool  # it tests a loss, a gradient or a model's output for finite values
-    scales_loss: bool
+    tests_values: bool  # it has an op such as `is_finite`, on which it may hold its update back
+    tests_gradients: bool  # it has one after its backward pass
     trains_in_loop: bool  # one run makes many updates
     step_counter: str | None  # the tensor that says how many
 
@@ -41,12 +39,31 @@ class GraphChecks:
 
 
 def find(graph: Graph, ops: Sequence[Operation]) -> GraphChecks:
+    """Work out what these ops of the graph do, with all the functions, branches and loops that they run."""
     everything = list(graphs.with_nested(ops))
-    sites = [graphs.site(op) for op in everything]
+    types, sites = {op.type for op in everything}, list(map(graphs.site, everything))
     differentiates = any(site.backward for site in sites)
-    optimizers = list(
-        {id(site.owner.live()): site.owner.live for site in sites if site.owner and site.by_optimizer}.values()
+    optimizers = {id(site.owner.live()): site.owner.live for site in sites if site.owner and site.by_optimizer}
+    after_backward = itertools.takewhile(lambda op: not graphs.site(op).backward, everything)
+    loops = list(filter(_trains, everything))
+    counters = (op.outputs[0].name for op in loops if op.type == "While" and op.graph is graph)
+    return GraphChecks(
+        _symptoms(graph, ops, differentiates, bool(loops)),
+        graphs.unrepeatable(ops),
+        differentiates,
+        bool(optimizers) or any("Apply" in op_type for op_type in types),
+        list(optimizers.values()),
+        set().union(*(graphs.notes(inner).trained for inner in {op.graph for op in everything})),
+        not types.isdisjoint({*graphs.CHECKS, "Assert"}),
+        not types.isdisjoint(graphs.TESTS),
+        not graphs.TESTS.isdisjoint(op.type for op in after_backward),
+        bool(loops),
+        next(counters, None),
     )
+
+
+def _symptoms(graph: Graph, ops: Sequence[Operation], differentiates: bool, loops: bool) -> dict[str, SymptomKind]:
+    """The losses of a graph that trains, or else every loss and model output that it computes."""
     notes, running = graphs.notes(graph), {op.name for op in ops}
     if differentiates:
         symptoms: dict[str, SymptomKind] = dict.fromkeys(_losses(graph, ops, running), "loss")
@@ -54,48 +71,15 @@ def find(graph: Graph, ops: Sequence[Operation]) -> GraphChecks:
         symptoms = dict.fromkeys(notes.outputs, "output")
         symptoms |= dict.fromkeys([*notes.losses, *notes.scores], "loss")
         symptoms = {name: kind for name, kind in symptoms.items() if name.partition(":")[0] in running}
-    loops = [op for op in everything if op.type in graphs.LOOPS and _trains(op)]
-    counters = (op.outputs[0].name for op in loops if op.type == "While" and op.graph is graph)
-    is_guarded = any(map(_is_test, everything)) and _tests_results(graph, ops)
-    if loops and not is_guarded:
+    if loops:
         symptoms |= dict.fromkeys((t.name for t in getattr(graph, "outputs", ()) if _carries_loss(t)), "loss")
-    all_notes = [graphs.notes(inner) for inner in {op.graph for op in everything}]
-    return GraphChecks(
-        {name: kind for name, kind in symptoms.items() if _can_be_fetched(graph.get_tensor_by_name(name))},
-        graphs.unrepeatable(ops),
-        differentiates,
-        bool(optimizers) or any("Apply" in op.type for op in everything),
-        optimizers,
-        {key for inner in all_notes for key in inner.trained},
-        any(op.type in graphs.CHECKS or op.type == "Assert" for op in everything),
-        is_guarded,
-        any(inner.scales_loss for inner in all_notes),
-        bool(loops),
-        next(counters, None),
-    )
-
-
-def _is_test(op: Operation) -> bool:
-    return op.type in graphs.TESTS and "ReduceLogSumExp" not in op.name  # that one only looks at its own shift
-
-
-def _tests_results(graph: Graph, ops: Sequence[Operation]) -> bool:
-    """A test of the batch, such as a mask of missing labels, does not count."""
-    notes = graphs.notes(graph)
-    results = {name.partition(":")[0] for name in (*notes.losses, *notes.scores, *notes.outputs)}
-    for op in ops:
-        follows = graphs.site(op).backward or any(tensor.op.name in results for tensor in op.inputs)
-        inner = list(graphs.with_nested([op]))
-        if follows and any(map(_is_test, inner)):
-            return True
-        if any(_tests_results(body, body.get_operations()) for body in graphs.bodies(op)):
-            return True
-        if (follows and op.type not in graphs.NO_GRADIENT) or any(graphs.site(other).backward for other in inner):
-            results.add(op.name)
-    return False
+    return {name: kind for name, kind in symptoms.items() if _can_be_fetched(graph.get_tensor_by_name(name))}
 
 
 def _trains(loop: Operation) -> bool:
+    """Whether the op is a loop that computes gradients and writes variables."""
+    if loop.type not in graphs.LOOPS:
+        return False
     inner = {op.graph for op in graphs.with_nested([loop])} - {loop.graph}
     return bool(graphs.writes(loop)) and any(graphs.notes(graph).losses for graph in inner)
 
@@ -132,7 +116,8 @@ def _losses(graph: Graph, ops: Sequence[Operation], running: Container[str]) -> 
     notes = graphs.notes(graph)
     if notes.losses:
         return [name for name, gradients in notes.losses.items() if any(op in running for op in gradients)]
-    first = next((site.forward for site in map(graphs.site, _by_age(ops)) if site.forward is not None), None)
+    by_age = sorted(ops, key=compat.creation_order)
+    first = next((site.forward for site in map(graphs.site, by_age) if site.forward is not None), None)
     return [first.outputs[0].name] if first is not None and first.graph is graph else []
 
 
@@ -146,29 +131,5 @@ def likely_loss(graph: Graph) -> list[str]:
     return [tensor.name for tensor in numbers[-1:] if len(forward) < len(ops)]
 
 
-def _by_age(ops: Sequence[Operation]) -> list[Operation]:
-    return sorted(ops, key=compat.creation_order)
-
-
 def _can_be_fetched(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating and not compat.in_v1_control_flow(tensor.op)
-
-
-def maker(tensor: Tensor) -> Operation:
-    """The op that computed a result, behind those that only hand it on."""
-    while True:
-        op = tensor.op
-        if op.type == "Identity":
-            tensor = op.inputs[0]
-        elif op.type in graphs.CALLS and (called := graphs.function_attr(op, "f")) is not None:
-            tensor = called.outputs[tensor.value_index]
-        else:
-            return op
-
-
-def is_called_a_loss(location: Location | None) -> bool:
-    """Nothing but its name tells a loss that is not differentiated from a metric, which may be NaN."""
-    if location is None:
-        return False
-    assigned = (location.source or "").partition(" = ")
-    return names_a_loss(assigned[0] if assigned[1] else location.function or "")

@@ -132,9 +132,7 @@ def _note(losses: list[Tensor], pairs: list[tuple[Any, Tensor]]) -> None:
     notes = graphs.notes(losses[0].graph)
     pairs = [pair for pair in pairs if isinstance(pair[1], compat.SymbolicTensor) and pair[1].graph is losses[0].graph]
     for loss in losses:
-        unscaled = scaling.unscaled(loss)
-        notes.scales_loss |= unscaled is not loss
-        notes.losses.setdefault(unscaled.name, []).extend(gradient.op.name for _, gradient in pairs)
+        notes.losses.setdefault(scaling.unscaled(loss).name, []).extend(gradient.op.name for _, gradient in pairs)
     for variable, gradient in pairs:
         notes.gradients[gradient.name] = name_of(variable)
         notes.trained.update(map(_key, compat.replicas(variable)))

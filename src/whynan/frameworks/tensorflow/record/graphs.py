@@ -34,7 +34,6 @@ class GraphNotes:
     sites: dict[str, sites.OpSite] = field(default_factory=dict)
     seen_built: bool = False
     losses: dict[str, list[str]] = field(default_factory=dict)  # each with the ops that give its gradients
-    scales_loss: bool = False
     trained: set[object] = field(default_factory=set)  # the identity of an eager handle, or the name of a graph's
     gradients: dict[str, str] = field(default_factory=dict)  # to the variable's name
     scores: list[str] = field(default_factory=list)  # the results of Keras losses, differentiated or not
@@ -95,7 +94,7 @@ def bodies(op: Operation) -> list[Graph]:
 
 
 def with_nested(ops: Iterable[Operation]) -> Iterator[Operation]:
-    """The ops, and those of every body that they run."""
+    """The ops, the last one first, each followed by those of the bodies that it runs."""
     pending = list(ops)
     seen: set[Graph] = set()
     while pending:

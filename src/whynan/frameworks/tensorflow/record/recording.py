@@ -75,6 +75,11 @@ class Recording:
                 if isinstance(item, Variable) and item not in self.before:
                     self.before[item] = item.peek()
 
+    def graph_ops(self) -> list[Operation]:
+        """The ops of every graph that ran."""
+        graphs = dict.fromkeys(run.graph for run in self.records if isinstance(run, FunctionCall | SessionRun))
+        return [op for graph in graphs for op in graph.get_operations()]
+
     @property
     def compiled(self) -> bool:
         return any(isinstance(record, FunctionCall) and record.compiled for record in self.records)

@@ -30,17 +30,21 @@ def _is_scale(tensor: Tensor) -> bool:
     return tensor.shape.rank == 0 and tensor.op.type in ("ReadVariableOp", "Placeholder", "VariableV2")
 
 
-def is_scaled(loss: Tensor, records: Sequence[Record]) -> bool:
-    """Whether an eager loss is a product with a variable or a large number."""
+def scale_of(losses: Sequence[Tensor], records: Sequence[Record]) -> float | None:
+    """The variable or large number that an eager loss was last multiplied by, if any."""
     makers = {key: call for call in records if isinstance(call, EagerCall) for key in call.outputs}
 
-    def is_scale(item: Input) -> bool:
+    def as_scale(item: Input) -> float | None:
         if not isinstance(item, int):
-            return not compat.shape(item) and float(compat.view(item)) >= _SMALLEST_SCALE
-        maker = makers.get(item)
-        if maker is not None and maker.type in ("Cast", "Identity"):
-            return is_scale(maker.inputs[0])
-        return maker is not None and maker.type == "ReadVariableOp" and maker.inputs[0].role != "weight"
+            number = 0.0 if compat.shape(item) else float(compat.view(item))
+            return number if number >= _SMALLEST_SCALE else None
+        match makers.get(item):
+            case EagerCall("Cast" | "Identity", _, [operand]):
+                return as_scale(operand)
+            case EagerCall("ReadVariableOp", _, [variable]) if variable.role != "weight":
+                return variable.norm()
+        return None
 
-    product = makers.get(compat.identity(loss))
-    return product is not None and product.type == "Mul" and any(map(is_scale, product.inputs))
+    products = (makers.get(compat.identity(loss)) for loss in losses)
+    factors = (item for call in products if call and call.type == "Mul" for item in call.inputs)
+    return next(filter(None, map(as_scale, factors)), None)

@@ -32,6 +32,14 @@ class Variable:
     origin: Finding | None = None  # why it holds non-finite values
     is_average: bool | None = None  # None until it matters
     number: int = field(default_factory=itertools.count().__next__)  # to know it again without keeping it
+    _measured: tuple[int | None, float] = (None, 0.0)  # the identity of an eager value, and its norm
+
+    def norm(self) -> float:
+        """The norm of an eager variable. Each value is measured once, however often it is asked for."""
+        key = compat.identity(self.current())
+        if self._measured[0] != key:
+            self._measured = key, kernels.norm(self.value)
+        return self._measured[1]
 
     def current(self) -> Any:
         if self.value is None:

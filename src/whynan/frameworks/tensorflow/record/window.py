@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from whynan.frameworks.tensorflow import compat
@@ -37,6 +37,7 @@ class Window:
         self._held = 0
 
     def inputs(self, tensors: Iterable[Tensor]) -> list[Input]:
+        """Each tensor as a record holds it: only its identity if the window knows it already."""
         inputs, known = [], self._known
         for tensor in tensors:
             key = compat.identity(tensor)
@@ -57,8 +58,16 @@ class Window:
         self.records.append(record)
         self.position += 1
 
+    def mark(self, kind: SymptomKind, named: Sequence[tuple[Tensor, str | None]]) -> None:
+        """Record that these tensors must be finite."""
+        self.add(Marks(kind, [(*self.inputs([tensor]), name) for tensor, name in named]))
+
+    def computed(self) -> set[int]:
+        """The identities of the tensors that the recorded calls made."""
+        return {key for record in self.records for key in getattr(record, "outputs", ())}
+
     def wrote(self, variable: Variable, before: Any) -> None:
-        """By the record that was added last. Only the first of several values is kept, as each is a whole copy."""
+        """Note a write by the latest record. Only the first of several values is kept, as each is a whole copy."""
         if variable not in self._written:
             self._written.add(variable)
             self.writes.append((self.position, variable, before))
@@ -71,6 +80,7 @@ class Window:
         self.start, self.is_repeating = position, False
 
     def cut(self) -> None:
+        """Make the records that follow independent of the earlier ones, which can then be dropped."""
         self._known.clear()
         self._written.clear()
         self._held = 0
@@ -81,6 +91,12 @@ class Window:
         self.writes = [write for write in self.writes if write[0] > self.last_cut]
         self._write_counts.clear()
         self.complete = True
+
+    def shorten(self) -> None:
+        """Drop the older records. Those of a long stretch go one call later, so that its end can be replayed."""
+        self.forget_before_cut()
+        if self.is_long:
+            self.cut()
 
     def clear(self) -> None:
         self.cut()
@@ -104,11 +120,11 @@ class Window:
         return {variable: value for at, variable, value in reversed(self.writes) if start < at <= end}
 
     def recording(self) -> Recording:
-        """Of the current step."""
+        """A recording of the current step."""
         start = max(len(self.records) - (self.position - self.start), 0)
         return Recording(list(self.records), self.before(), start, complete=self.complete)
 
     def recording_of(self, kind: SymptomKind, tensors: Iterable[Tensor]) -> Recording:
-        """In which these tensors are the only symptom."""
+        """A recording in which these tensors are the only symptom."""
         marks = Marks(kind, [(key if (key := compat.identity(t)) in self._known else t, None) for t in tensors])
         return Recording([*self.records, marks], self.before(), len(self.records), complete=self.complete)

@@ -37,6 +37,11 @@ def apply(op_type: str, attrs: dict[str, Any], inputs: list[Any], emit: Emit) ->
             return [constant(bool(slots))]
         case "OptionalGetValue", [Items(slots)]:
             return list(slots) or None
+    return _on_list(op_type, attrs, inputs, emit)
+
+
+def _on_list(op_type: str, attrs: dict[str, Any], inputs: list[Any], emit: Emit) -> list[Any] | None:
+    match op_type, inputs:
         case "EmptyTensorList", [shape, _]:
             return [Items((), _shape(shape))]
         case "TensorListReserve", [shape, size]:

@@ -80,12 +80,7 @@ class Dataflow:
         if kind == "Merge":
             return (yield from self._merge(op, tag))
         if kind == "Exit":
-            iteration = 0
-            while (item := (yield from self._input(op.inputs[0], (*tag, iteration)))) is DEAD:
-                if (yield from self._input(op.inputs[0].op.outputs[1], (*tag, iteration))) is DEAD:
-                    break
-                iteration += 1
-            return [item, item]
+            return (yield from self._exit(op, tag))
         source_tag = tag[:-1] if kind == "Enter" else tag
         inputs, controls = [], []
         for tensor in op.inputs:
@@ -106,7 +101,17 @@ class Dataflow:
             return [*self._on_store(op, [content(item) for item in inputs]), None]
         return [*self._evaluate(op, inputs), None]
 
+    def _exit(self, op: Operation, tag: Tag) -> Task:
+        """Go through a loop's iterations until the value leaves it, or the loop itself turns out to be dead."""
+        iteration = 0
+        while (item := (yield from self._input(op.inputs[0], (*tag, iteration)))) is DEAD:
+            if (yield from self._input(op.inputs[0].op.outputs[1], (*tag, iteration))) is DEAD:
+                break
+            iteration += 1
+        return [item, item]
+
     def _merge(self, op: Operation, tag: Tag) -> Task:
+        """Take the input that is alive. In a loop, that is the initial value or the previous iteration's."""
         options = [(tensor, tag) for tensor in op.inputs]
         if op.inputs[-1].op.type.endswith("NextIteration"):
             options = [(op.inputs[1], (*tag[:-1], tag[-1] - 1))] if tag[-1] else options[:1]

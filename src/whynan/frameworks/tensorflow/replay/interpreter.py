@@ -34,6 +34,8 @@ _REFERENCE_UPDATE = re.compile("(Sparse)?Apply[A-Z]|Scatter(Nd)?(Add|Sub|Mul|Div
 
 
 class Interpreter:
+    """Each variable is a `Cell`, which starts with the value from `before`, or else with its current one."""
+
     def __init__(self, before: Mapping[Variable, Any], folds_constants: bool = False) -> None:
         self.nodes: list[Node] = []
         self.cells: dict[Variable, Cell] = {}
@@ -73,7 +75,7 @@ class Interpreter:
         if op_type in _KEEP_VARIABLES:
             return inputs
         contents = [content(item) for item in inputs]
-        if op_type in graphs.CHECKS or op_type in graphs.TESTS:
+        if op_type in graphs.CHECKS | graphs.TESTS:
             watched = contents[-1] if "Histogram" in op_type else contents[0]
             self.checked.append((f"{op_type} `{op.name}`" if op else op_type, watched))
         if _ALIASES.fullmatch(op_type):
@@ -85,25 +87,25 @@ class Interpreter:
             (outputs := self._on_variables(op_type, attrs, inputs, contents, count, site, emit)) is not None
         ):
             return outputs
-        holds = op_type in ("TensorListPushBack", "OptionalFromValue") and not (
-            op_type == "TensorListPushBack" and isinstance(contents[0], Missing)
-        )
-        if holds or not any(isinstance(item, Missing) for item in contents):
-            outputs = containers.apply(op_type, attrs, inputs if holds and _has_handle(op) else contents, emit)
-            if outputs is not None:
-                return outputs
+        outputs = _on_containers(op_type, attrs, inputs, op, emit)
+        if outputs is not None:
+            return outputs
         if self._folds_constants and op is not None and (fold := folding.find(op_type, contents, site)):
             self.folded.append(fold)
             return [fold.result]
-        if count == 0:
-            return []
+        return self._run_kernel(op_type, attrs, contents, count, site, emit) if count else []
+
+    def _run_kernel(
+        self, op_type: str, attrs: dict[str, Any], inputs: list[Any], count: int, site: OpSite, emit: Any
+    ) -> list[Any]:
+        """Run an op, unless that would call the program's Python or change its state."""
         if op_type in graphs.PYTHON or compat.op_def(op_type).is_stateful:
             if graphs.is_draw(op_type) and "seed" in attrs:
                 self.redrew = True
                 attrs = attrs | {"seed": 0, "seed2": 0}  # so that no seeded kernel of the program's is advanced
             elif not op_type.startswith(("LookupTableFind", "LookupTableSize")):
                 return [Missing(f"{describe(op_type, site)} cannot be run a second time")] * count
-        return emit(op_type, attrs, contents, count)
+        return emit(op_type, attrs, inputs, count)
 
     def _replay_kept(self, op_type: str, inputs: list[Any], kept: Sequence[Any], site: OpSite) -> list[Any]:
         slots = [Missing("an unused output") if value is None else Slot(tf.convert_to_tensor(value)) for value in kept]
@@ -126,7 +128,7 @@ class Interpreter:
         site: OpSite,
         emit: Any,
     ) -> list[Any] | None:
-        """None for an op that only reads a reference variable, as any op may."""
+        """Apply an op to cells. None for an op that only reads a reference variable, as any op may."""
         kind = op_type.removesuffix("VariableOp")
         if kind in _ASSIGNMENTS:
             combine = _ASSIGNMENTS[kind]
@@ -165,6 +167,7 @@ class Interpreter:
         op: compat.Operation | None,
         variables: tuple[int, ...] = (),
     ) -> list[Any]:
+        """Run one kernel and list it. Its outputs are `Missing` if an input is, or if it fails."""
         size = count or len(variables)
         for item in inputs:
             if not isinstance(item, Slot):
@@ -207,6 +210,7 @@ class Interpreter:
         self.checked.clear()
 
     def _forward_of(self, node: Node) -> Node | None:
+        """The node that a backward node differentiates."""
         wanted = node.site.forward
         if wanted is None:
             return None
@@ -240,8 +244,16 @@ def _as_set(item: Any, cell: Cell, site: OpSite) -> Any:
     return Slot(item.tensor, Source(cell.variable.role, cell.variable.name, location=site.location))
 
 
-def _has_handle(op: compat.Operation | None) -> bool:
-    return op is not None and any(tensor.dtype == tf.resource for tensor in op.inputs)
+def _on_containers(
+    op_type: str, attrs: dict[str, Any], inputs: list[Any], op: compat.Operation | None, emit: Any
+) -> list[Any] | None:
+    """Apply an op on a tensor list or an optional. They may be given a variable or a missing value to hold."""
+    contents = list(map(content, inputs))
+    holds = op_type == "OptionalFromValue" or (op_type == "TensorListPushBack" and not isinstance(contents[0], Missing))
+    if not holds and any(isinstance(item, Missing) for item in contents):
+        return None
+    holds_variable = holds and op is not None and any(tensor.dtype == tf.resource for tensor in op.inputs)
+    return containers.apply(op_type, attrs, inputs if holds_variable else contents, emit)
 
 
 def describe(op_type: str, site: OpSite) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from whynan.analysis.graph_trace import reachable
+from whynan.frameworks.tensorflow import kernels
 from whynan.frameworks.tensorflow.compat import Tensor
 from whynan.frameworks.tensorflow.record.sites import OpSite
 from whynan.model.trace import Source
@@ -35,6 +37,12 @@ class Node:
     iteration: int | None = None
     scope: str | None = None
 
+    def run(self, inputs: list[Tensor], kernel: Callable[..., list[Tensor]] = kernels.run) -> list[Tensor]:
+        """Run the kernel again on other inputs."""
+        if self.frozen:
+            return [slot.tensor for slot in self.outputs]
+        return kernel(self.type, self.attrs, inputs, self.results, self.variables)
+
 
 @dataclass(eq=False)
 class Cell:
@@ -57,12 +65,10 @@ class Missing:
 DEAD = Missing("a branch that was not taken is needed")
 
 
-def ancestors(slots: Iterable[Slot], through: Callable[[Slot], bool] = lambda slot: True) -> set[Node]:
-    found: set[Node] = set()
-    pending = list(slots)
-    while pending:
-        node = pending.pop().node
-        if node is not None and node not in found:
-            found.add(node)
-            pending += filter(through, node.inputs)
-    return found
+def ancestors(slots: Iterable[Slot]) -> set[Node]:
+    """The nodes that the slots were computed by, directly or not."""
+    return set(reachable(_makers(slots), lambda node: _makers(node.inputs)))
+
+
+def _makers(slots: Iterable[Slot]) -> list[Node]:
+    return [slot.node for slot in slots if slot.node is not None]

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from whynan.frameworks.tensorflow.compat import Graph, Operation, Tensor
+from whynan.frameworks.tensorflow.compat import Graph, Operation
 from whynan.frameworks.tensorflow.record import graphs
 from whynan.frameworks.tensorflow.replay import interpreter
 from whynan.frameworks.tensorflow.replay.nodes import Missing, Slot
 from whynan.ops.vocabulary import BATCH
 
 OPS = {"ScanDataset": "f", "TakeWhileDataset": "predicate", "ReduceDataset": "f"}  # with the attribute for the body
-_STATEFUL = re.compile("Shuffle|Random|Sampling|Cache|Snapshot|PyFunc|Generator")
 
 Call = Callable[[Graph, list[Any]], list[Any]]
 
 
-def apply(op: Operation, inputs: list[Any], call: Call, may_use_up: bool) -> list[Any] | Missing:
-    """A dataset is a Python iterator over lists of tensors."""
+def apply(op: Operation, inputs: list[Any], call: Call, may_read: bool) -> list[Any] | Missing:
+    """The outputs of one of these ops. In a replay, a dataset is a Python iterator over lists of tensors."""
     body = graphs.function_attr(op, OPS[op.type])
+    if isinstance(inputs[0], Missing) and op.inputs[0].op.type in OPS:
+        return inputs[0]
     if body is None or not isinstance(inputs[0], Slot | Iterator):
         return Missing("the dataset that it loops over was built inside the graph")
-    if isinstance(inputs[0], Slot) and not (may_use_up or _has_no_state(inputs[0].tensor)):
-        return Missing("to read its dataset again would change the run, as that shuffles, draws or runs Python")
+    if isinstance(inputs[0], Slot) and not may_read:
+        return Missing("it loops over a dataset, which is not read again while the run goes on")
     count = 0 if op.type == "TakeWhileDataset" else len(op.get_attr("Tstate"))
     state, captured = inputs[1 : 1 + count], inputs[1 + count :]
     elements = inputs[0]
@@ -52,12 +52,3 @@ def apply(op: Operation, inputs: list[Any], call: Call, may_use_up: bool) -> lis
     for _ in steps():
         pass
     return state
-
-
-def _has_no_state(dataset: Tensor) -> bool:
-    try:
-        definition = tf.compat.v1.GraphDef.FromString(tf.raw_ops.DatasetToGraphV2(input_dataset=dataset).numpy())
-    except tf.errors.OpError:
-        return False
-    nodes = [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
-    return not any(_STATEFUL.search(node.op) for node in nodes)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
+from whynan.analysis.graph_trace import GraphTrace
 from whynan.frameworks.tensorflow import compat, kernels
 from whynan.frameworks.tensorflow.compat import Tensor
 from whynan.frameworks.tensorflow.record import graphs
@@ -19,7 +21,7 @@ from whynan.frameworks.tensorflow.replay.nodes import Missing, Node, Slot, ances
 from whynan.frameworks.tensorflow.replay.unroll import Unroller, unobserved
 from whynan.model.finding import Phase
 from whynan.model.history import History, StepStats
-from whynan.model.trace import Op, ReplayError, Symptom, SymptomKind, Trace, Value, Visitor
+from whynan.model.trace import Op, ReplayError, Symptom, SymptomKind, Trace, Value
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -29,134 +31,159 @@ _OWN_SCOPE = re.compile(r"(while|cond|scan|map|compile_loss)(_\d+)?")
 Candidate = tuple[SymptomKind, Any, "str | None"]
 
 
-@dataclass
-class _Contents:
-    tensor: Tensor
-
-    def is_finite(self) -> bool:
-        return kernels.is_finite(self.tensor)
-
-    def numpy(self) -> Array:
-        return np.array(kernels.as_array(self.tensor))
-
-
 @dataclass(eq=False, kw_only=True)
-class TensorFlowTrace(Trace):
-    recording: Recording  # the graphs, feeds and variables that the step ran with
+class TensorFlowTrace(GraphTrace):
+    """The kernels that a step unrolled into. Plain numbers and strings have no `Value`, and stay as they were."""
+
     nodes: dict[Op, Node]
     values: dict[Slot, Value]
     fails: bool  # one of the symptoms was not finite when the step was unrolled
-    results: list[Slot]  # the losses and outputs
 
-    def run(self, visit: Visitor, *, precise: bool = False) -> None:
-        live: dict[Slot, Tensor] = {}
-        last_reader = {slot: node for node in self.nodes.values() for slot in node.inputs}
+    def reads_weights(self) -> bool:
+        """Whether the symptoms depend on a weight."""
+        return any(slot.starts_a_weight or (slot.source and slot.source.role == "weight") for slot in self.values)
 
-        def show(slot: Slot, tensor: Tensor) -> None:
-            tensor = kernels.widen(tensor) if precise else tensor
-            replacement = visit(self.values[slot], _Contents(tensor)) if slot in self.values else None
-            if replacement is not None and np.shape(replacement) == compat.shape(tensor):
-                tensor = tf.constant(np.asarray(replacement).astype(tensor.dtype.as_numpy_dtype))
-            if slot in last_reader:
-                live[slot] = tensor
+    def reads(self, op: Op) -> list[Value]:
+        return [self.values[slot] for slot in self.nodes[op].inputs if slot in self.values]
 
-        with unobserved():
-            for slot in dict.fromkeys([*self.values, *last_reader]):
-                if slot.node is None:
-                    show(slot, slot.tensor)
-            for node in self.nodes.values():
-                results = _run(node, [live[slot] for slot in node.inputs], precise)
-                for slot in node.inputs:
-                    if last_reader[slot] is node:
-                        live.pop(slot, None)
-                for slot, tensor in zip(node.outputs, results, strict=True):
-                    show(slot, tensor)
+    def inputs(self, op: Op, given: dict[Value, Any]) -> list[Tensor]:
+        """All the inputs of the op's kernel: those that are `given`, and the others as they were recorded."""
+        values: dict[Slot, Any] = self.values
+        return [tf.convert_to_tensor(given.get(values.get(slot), slot.tensor)) for slot in self.nodes[op].inputs]
+
+    def outputs(self, op: Op, results: list[Tensor]) -> list[Tensor]:
+        """Those of the kernel's results that are the op's outputs."""
+        return [tensor for slot, tensor in zip(self.nodes[op].outputs, results, strict=True) if slot in self.values]
+
+    def compute(self, op: Op, given: dict[Value, Any], precise: bool) -> list[Tensor]:
+        node, inputs = self.nodes[op], self.inputs(op, given)
+        if precise and not node.frozen:
+            with contextlib.suppress(tf.errors.OpError):  # not every kernel has a float64 form
+                return self.outputs(op, node.run(inputs, kernels.run_wide))
+            inputs = [kernels.cast(tensor, slot.tensor.dtype) for tensor, slot in zip(inputs, node.inputs, strict=True)]
+        try:
+            return self.outputs(op, node.run(inputs))
+        except tf.errors.OpError as error:
+            raise ReplayError(f"`{node.type}` failed: {error.message[:200]}") from None
 
     def reference(self, op: Op, operands: list[Array]) -> list[Array] | None:
+        """Compute one op in float64 on the CPU. Unlike `compute`, it never falls back to a narrower kernel."""
         node, given = self.nodes[op], dict(zip(op.operands, operands, strict=True))
-        if node.frozen:
-            return None
-        with unobserved(), tf.device("CPU"):
-            inputs = [given.get(self.values.get(slot), slot.tensor) for slot in node.inputs]  # type: ignore[arg-type]
-            try:
-                tensors = [tf.convert_to_tensor(item) for item in inputs]
-                results = kernels.run_wide(node.type, node.attrs, tensors, node.results, node.variables)
-            except (tf.errors.OpError, ValueError):
-                return None
-        return [tensor.numpy() for slot, tensor in zip(node.outputs, results, strict=True) if slot in self.values]
+        if not node.frozen:
+            with unobserved(), tf.device("CPU"), contextlib.suppress(tf.errors.OpError, ValueError):
+                return list(map(self.numpy, self.outputs(op, node.run(self.inputs(op, given), kernels.run_wide))))
+        return None
+
+    unobserved = staticmethod(unobserved)
+    widen = staticmethod(kernels.widen)
+    is_finite = staticmethod(kernels.is_finite)
+
+    def numpy(self, tensor: Tensor) -> Array:
+        return np.array(kernels.as_array(tensor))
+
+    def like(self, tensor: Tensor, array: Array) -> Tensor:
+        if np.shape(array) != compat.shape(tensor):
+            return tensor
+        return tf.constant(np.asarray(array).astype(tensor.dtype.as_numpy_dtype))
 
 
-def _run(node: Node, inputs: list[Tensor], precise: bool) -> list[Tensor]:
-    if node.frozen:
-        return [slot.tensor for slot in node.outputs]
-    try:
-        if precise:
-            with contextlib.suppress(tf.errors.OpError):  # not every kernel has a float64 form
-                return kernels.run_wide(node.type, node.attrs, inputs, node.results, node.variables)
-            inputs = [kernels.cast(tensor, slot.tensor.dtype) for tensor, slot in zip(inputs, node.inputs, strict=True)]
-        return kernels.run(node.type, node.attrs, inputs, node.results, node.variables)
-    except tf.errors.OpError as error:
-        raise ReplayError(f"`{node.type}` failed: {error.message[:200]}") from None
+@contextlib.contextmanager
+def changed(trace: Trace, values: dict[Value, Array]) -> Iterator[Trace]:
+    """Give the step other contents in its batch or weights, for the length of the block."""
+    assert isinstance(trace, TensorFlowTrace)
+    with contextlib.ExitStack() as undo:
+        for slot, value in trace.values.items():
+            if value in values:
+                undo.callback(setattr, slot, "tensor", slot.tensor)
+                with unobserved():
+                    slot.tensor = tf.constant(np.asarray(values[value]).astype(slot.tensor.dtype.as_numpy_dtype))
+                if slot.node is not None:
+                    undo.callback(setattr, slot.node, "frozen", slot.node.frozen)
+                    slot.node.frozen = True
+        undo.callback(setattr, trace, "sources", trace.sources)
+        trace.sources = _sources(trace.values)
+        yield trace
 
 
-def build(recording: Recording, step: int, framework: str, history: History, is_last: bool = False) -> TensorFlowTrace:
-    """Sound updates that a loop made before the failing one are added to `history`, and left out of the trace."""
+def _sources(values: dict[Slot, Value]) -> dict[Value, Tensor]:
+    return {value: slot.tensor for slot, value in values.items() if slot.node is None}
+
+
+def build(recording: Recording, step: int, framework: str, history: History, may_read: bool = False) -> TensorFlowTrace:
+    """The trace of a step that failed. `may_read` lets it read a dataset again.
+
+    Sound updates that a loop made before the failing one are added to `history`, and left out of the trace.
+    """
     if not recording.complete:
         raise ReplayError("it has too many ops to record")
     with unobserved():
-        unroller, candidates, failed = _unroll(recording, is_last)
-        if not failed and (folded := _unroll(recording, is_last, folds_constants=True))[2]:
+        unroller, candidates, failed = _unroll(recording, may_read)
+        if not failed and (folded := _unroll(recording, may_read, folds_constants=True))[2]:
             unroller, candidates, failed = folded
         lost = next((item for _, item, _ in candidates if isinstance(item, Missing)), None)
-        if not failed and lost is not None:
-            raise ReplayError(lost.reason)
-        if not failed and unroller.interpreter.redrew:
-            raise ReplayError(f"its random numbers could not be kept, and with {_DRAWS} other draws it was finite")
-        if not failed and recording.compiled:
-            raise ReplayError("op by op it is finite, so the fault depends on how XLA compiled it")
-        if not failed and unroller.reread:
-            raise ReplayError("it was finite when its dataset was read again, which may have given other batches")
+        if not failed and (reason := lost.reason if lost else _why_it_may_differ(unroller, recording)):
+            raise ReplayError(reason)
         if unroller.sound_losses:
             history.forget_from(step)
         for loss in unroller.sound_losses:
             history.add(StepStats(step, loss))
             step += 1
-        candidates = [item for item in candidates if isinstance(item[1], Slot)]
         trace = _lower(unroller, candidates, recording, step, framework, failed)
-    if any(isinstance(r, FunctionCall) and not graphs.notes(r.graph).seen_built for r in recording.records):
-        trace.notes.append("the function was traced before whynan was watching, so its gradients have no forward line.")
-    trace.notes += folding.notes(unroller.interpreter.folded)
-    if unroller.reread:
-        trace.notes.append("the dataset was read again for this. If it shuffles, the step's number will differ.")
-    if lost is not None:
-        trace.notes.append(f"only part of the step could be run again: {lost.reason}")
-    if unroller.interpreter.redrew:
-        trace.notes.append("the step's random numbers could not be kept, so the values shown come from a new draw.")
+    trace.notes += _notes(unroller, recording, lost)
     return trace
 
 
+def _why_it_may_differ(unroller: Unroller, recording: Recording) -> str | None:
+    """Why a replay that came out finite does not show that the real step was."""
+    if unroller.interpreter.redrew:
+        return f"its random numbers could not be kept, and with {_DRAWS} other draws it was finite"
+    if recording.compiled:
+        return "op by op it is finite, so the fault depends on how XLA compiled it"
+    if unroller.reread:
+        return "it was finite when its dataset was read again, which may have given other batches"
+    return None
+
+
+def _notes(unroller: Unroller, recording: Recording, lost: Missing | None) -> Iterator[str]:
+    """What the reader must know of how the step was run again."""
+    if any(isinstance(r, FunctionCall) and not graphs.notes(r.graph).seen_built for r in recording.records):
+        yield "the function was traced before whynan was watching, so its gradients have no forward line."
+    yield from folding.notes(unroller.interpreter.folded)
+    if unroller.reread:
+        yield "the dataset was read again for this. If it shuffles, the step's number will differ."
+    if lost is not None:
+        yield f"only part of the step could be run again: {lost.reason}"
+    if unroller.interpreter.redrew:
+        yield "the step's random numbers could not be kept, so the values shown come from a new draw."
+
+
 def build_sound(recording: Recording, step: int, framework: str, exact: bool = True) -> TensorFlowTrace:
-    """Of a step that came out finite. Unless it must be `exact`, other random numbers or a loop's first update do."""
+    """The trace of a step that came out finite.
+
+    `whynan check` needs no `exact` one: other random numbers do, or a loop's first update with its dataset read again.
+    """
     with unobserved():
-        unroller = Unroller(recording, first_update=not exact)
+        unroller = Unroller(recording, may_read=not exact, first_update=not exact)
         if not recording.complete or (exact and unroller.interpreter.redrew):
             raise ReplayError("it was not recorded in full")
-        return _lower(
-            unroller, [mark for mark in unroller.marked if isinstance(mark[1], Slot)], recording, step, framework, False
-        )
+        return _lower(unroller, unroller.marked, recording, step, framework, False)
 
 
 def _unroll(
-    recording: Recording, is_last: bool, folds_constants: bool = False
+    recording: Recording, may_read: bool, folds_constants: bool = False
 ) -> tuple[Unroller, list[Candidate], bool]:
-    """Until it fails, if its random numbers have to be drawn again."""
+    """Play the recording, and say whether it failed. If it draws new random numbers, try a few times."""
     for _ in range(_DRAWS):
-        unroller = Unroller(recording, is_last, folds_constants)
+        unroller = Unroller(recording, may_read, folds_constants)
         candidates = _candidates(unroller, recording)
-        failed = any(isinstance(slot, Slot) and not kernels.is_finite(slot.tensor) for _, slot, _ in candidates)
+        failed = any(not kernels.is_finite(slot.tensor) for _, slot, _ in _computed(candidates))
         if failed or not unroller.interpreter.redrew:
             break
     return unroller, candidates, failed
+
+
+def _computed(candidates: list[Candidate]) -> list[Candidate]:
+    return [candidate for candidate in candidates if isinstance(candidate[1], Slot)]
 
 
 def _candidates(unroller: Unroller, recording: Recording) -> list[Candidate]:
@@ -174,11 +201,12 @@ def _candidates(unroller: Unroller, recording: Recording) -> list[Candidate]:
 def _lower(
     unroller: Unroller, candidates: list[Candidate], recording: Recording, step: int, framework: str, fails: bool
 ) -> TensorFlowTrace:
+    """Make a trace of the nodes that the candidates for a symptom depend on."""
+    candidates = _computed(candidates)
     used = ancestors(slot for _, slot, _ in candidates)
     used |= ancestors(slot for node in used if node.forward for slot in node.forward.outputs)
     nodes = [node for node in unroller.interpreter.nodes if node in used]
-    marks = candidates + [mark for mark in unroller.marked if isinstance(mark[1], Slot)]
-    phases = _phases(nodes, marks, asks_of_weights=not recording.also)
+    phases = _phases(nodes, candidates + _computed(unroller.marked), asks_of_weights=not recording.also)
     values: dict[Slot, Value] = {}
 
     def value(slot: Slot) -> Value:
@@ -201,19 +229,23 @@ def _lower(
             attrs=names.attrs(node),
         )
     symptoms = [Symptom(kind, value(slot), name, recording.subject) for kind, slot, name in candidates]
-    sizes = [item.shape[0] for item in values.values() if item.source and item.source.role == "data" and item.shape]
     return TensorFlowTrace(
         framework=framework,
         step=step,
         ops=list(ops.values()),
         symptoms=symptoms,
-        batch_size=max(set(sizes), key=sizes.count, default=None),
-        recording=recording,
+        batch_size=_batch_size(values.values()),
+        sources=_sources(values),
         nodes={op: node for node, op in ops.items()},
         values=values,
         fails=fails,
-        results=[slot for kind, slot, _ in candidates if kind in ("loss", "output")],
     )
+
+
+def _batch_size(values: Iterable[Value]) -> int | None:
+    """The commonest length of the data."""
+    sizes = [item.shape[0] for item in values if item.source and item.source.role == "data" and item.shape]
+    return max(set(sizes), key=sizes.count, default=None)
 
 
 def _module(node: Node) -> str | None:

@@ -39,12 +39,12 @@ def attempt(recording: Recording) -> Unroller | None:
 
 
 class Unroller:
-    """Must be used in eager mode. `is_last` says that the run ends with this step, so its datasets may be used up."""
+    """Plays the recording as it is made, which must be in eager mode. `may_read` lets it read a dataset again."""
 
     def __init__(
-        self, recording: Recording, is_last: bool = False, folds_constants: bool = False, first_update: bool = False
+        self, recording: Recording, may_read: bool = False, folds_constants: bool = False, first_update: bool = False
     ) -> None:
-        self._is_last = is_last
+        self._may_read = may_read
         self._first_update = first_update  # of a loop is wanted, even if it is sound
         self.interpreter = Interpreter(recording.before, folds_constants)
         self.marked: list[tuple[SymptomKind, Any, str | None]] = []
@@ -155,7 +155,7 @@ class Unroller:
             return self._loop(op, inputs, site)
         if op.type in streams.OPS:
             self.reread = True
-            outputs = streams.apply(op, inputs, lambda graph, args: self._iterate(graph, args, site), self._is_last)
+            outputs = streams.apply(op, inputs, lambda graph, args: self._iterate(graph, args, site), self._may_read)
             return self._give_up(op, inputs, outputs) if isinstance(outputs, Missing) else outputs
         definition = compat.op_def(op.type)
         if definition is None:

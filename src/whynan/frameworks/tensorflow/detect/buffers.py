@@ -39,7 +39,10 @@ class BufferCheck:
         self._diagnoses = 0
 
     def averages(self, variables: list[Variable], recording: Callable[[], Recording]) -> list[Variable]:
-        """A scalar is taken for a metric. Of any other, a replay shows once how it is computed."""
+        """Those that are moving averages, and so lasting state.
+
+        A scalar is taken for a metric. Of any other, a replay shows once how it is computed.
+        """
         unknown = [v for v in variables if v.is_average is None and kernels.as_array(v.current()).ndim]
         unrolled = unroll.attempt(recording()) if unknown else None
         for variable in unknown:
@@ -48,12 +51,18 @@ class BufferCheck:
         return [variable for variable in variables if variable.is_average]
 
     def keep_origin(self, variables: list[Variable], recording: Callable[[], Recording]) -> None:
-        """An accumulator may pass its NaN on in a later step, or be reset first."""
+        """Diagnose the step without reporting it, and keep the finding with the variables.
+
+        An accumulator may pass its NaN on in a later step, or be reset first.
+        """
         fresh = [v for v in variables if v.origin is None and kernels.as_array(v.current()).ndim]
         if fresh and self._diagnoses < _MAX_QUIET_DIAGNOSES:
             self._diagnoses += 1
             symptom = f"`{fresh[0].name or 'a variable'}` is not finite"
-            origin = self._steps.origin(symptom, replace(recording(), also=fresh))
+            steps = self._steps
+            step = steps.describe(symptom, replace(recording(), also=fresh))
+            diagnosis = steps.session.diagnoser.examine(step.trace, step.as_seen(), with_fixes=True)
+            origin = steps.pipelines.follow(diagnosis, step, may_read_again=False).finding
             for variable in fresh:
                 variable.origin = origin
 
