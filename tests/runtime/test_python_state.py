@@ -1,18 +1,14 @@
-"""A function that is run again under `preserved` leaves no trace."""
+"""A function that is run again under `preserved` leaves no trace in the objects that it reaches."""
 
 import collections
+import concurrent.futures
 import dataclasses
-import itertools
-import logging
-import queue
 import random
-import threading
 
 import numpy as np
 import pytest
 
-from whynan.model.trace import ReplayError
-from whynan.runtime.python_state import ReachableState, SavedState, preserved
+from whynan.runtime.python_state import preserved
 
 CALLS = 0
 
@@ -67,46 +63,10 @@ def test_a_closure_is_put_back_even_when_the_block_fails():
     assert count == 0
 
 
-def test_nothing_is_printed_logged_written_or_sent(tmp_path, capsys, caplog):
-    events = queue.Queue()
-    with open(tmp_path / "held", "w") as held:
-
-        def report():
-            print("printed")
-            print("written", file=held)
-            logging.getLogger("model").error("logged")
-            events.put(1)
-            with open(tmp_path / "opened", "a") as opened:
-                opened.write("appended")
-
-        with preserved([report]):
-            report()
-        report()
-    assert (capsys.readouterr().out, caplog.messages, events.qsize()) == ("printed\n", ["logged"], 1)
-    assert ((tmp_path / "held").read_text(), (tmp_path / "opened").read_text()) == ("written\n", "appended")
-
-
-def test_another_thread_still_prints(capsys):
-    with preserved([]):
-        thread = threading.Thread(target=print, args=["from a thread"])
-        thread.start()
-        thread.join()
-    assert capsys.readouterr().out == "from a thread\n"
-
-
-def test_an_iterator_is_not_used_up():
-    counter, stream = itertools.count(5), (number for number in range(3))
-
-    def draw():
-        return next(counter), next(stream)
-
-    with pytest.raises(ReplayError, match="iterator"), preserved([draw]):
-        draw()
-    assert draw() == (5, 0)
-
-
-def test_a_snapshot_names_the_places_that_changed():
-    steady, growing = [1], [1]
-    snapshot = SavedState(ReachableState([(steady, growing)]).places)
-    growing.append(2)
-    assert [holder for _, holder in snapshot.changed()] == [growing]
+def test_nothing_is_put_back_while_the_program_has_another_thread():
+    work = []
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(int).result()
+        with preserved([work]):
+            pool.submit(work.append, 1).result()
+    assert work == [1]

@@ -14,7 +14,7 @@ def session(**options):
 def test_an_error_inside_whynan_becomes_a_warning(monkeypatch):
     monkeypatch.delenv("WHYNAN_DEBUG")
     watched = session()
-    diagnosis = watched.examine(lambda: 1 / 0, Finding("unknown", "the loss is not finite"))
+    diagnosis = watched.diagnoser.examine(lambda: 1 / 0, Finding("unknown", "the loss is not finite"))
     assert diagnosis.finding.cause == "unknown"
     assert "ZeroDivisionError" in watched.report.warnings[0]
 

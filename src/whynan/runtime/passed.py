@@ -64,6 +64,8 @@ class PassedSteps:
         finding = self._diagnoser.passively(step, with_fixes=is_new and self._is_shown_in_full(level))
         if finding is None or exemptions.covers_finding(finding, run.options):
             return None
+        if not finding.is_explained:
+            finding.label = None  # it would stand at the line where the value was only seen
         wants_more = not finding.is_explained or self._is_shown_in_full(level)
         finding.provisional = step.passive_trace is not None and wants_more and run.sees_the_end
         finding.weights = step.state.weights

@@ -278,7 +278,7 @@ PROGRAMS = {
             return out.square().mean()
         fit(loss_of)
     """),
-    "a codebook that is updated inside the model": ("divide-by-zero", None, 3, """
+    "a codebook that is updated inside the model": ("bad-weights", "input", 4, """
         class Quantizer(nn.Module):
             def __init__(self):
                 super().__init__()
@@ -519,7 +519,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_fault_in_a_whole_program(name, tmp_path):
+def test_a_fault_in_a_whole_program(name, tmp_path, to_the_end):
     cause, phase, step, body = PROGRAMS[name]
     assert_blames_the_mark(watch_script(tmp_path, program(body)), cause, phase, step)
 

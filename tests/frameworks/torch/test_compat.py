@@ -1,6 +1,5 @@
 """What the adapter assumes of PyTorch's private API."""
 
-import numpy as np
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -120,17 +119,11 @@ def test_foreach_copies_keep_dtype_and_value_in_memory_of_their_own():
     assert not {compat.storage_key(t) for t in copies} & {compat.storage_key(t) for t in originals}
 
 
-def _draw(keys):
-    return keys, np.random.rand()
-
-
-def test_a_loader_numbers_its_batches_and_seeds_its_workers():
+def test_a_loader_numbers_its_batches():
     for workers, ahead in ((0, 1), (1, 3)):
-        iterator = iter(torch.utils.data.DataLoader(range(40), 4, num_workers=workers, collate_fn=_draw))
-        keys, drawn = next(iterator)
+        iterator = iter(torch.utils.data.DataLoader(range(40), 4, num_workers=workers))
+        next(iterator)
         assert isinstance(iterator, compat.LOADER_ITERATOR) and compat.NEXT_KEYS in vars(compat.LOADER_ITERATOR)
         assert (compat.batch_handed_out(iterator), compat.batches_asked_for(iterator)) == (0, ahead)
-    dataset, collate, workers, seed, is_batched = compat.loader_settings(iterator)
-    assert (compat.fetch(dataset, keys, is_batched, collate)[0], workers) == ([0, 1, 2, 3], 1)
-    assert np.random.RandomState(compat.numpy_seed_of_worker(seed, 0)).rand() == drawn
+    assert compat.dataset_of(iterator) == range(40)
     assert not compat.has_dispatch_modes()

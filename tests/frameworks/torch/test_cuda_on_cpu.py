@@ -44,6 +44,20 @@ def test_nothing_is_read_or_copied_while_a_graph_is_captured(training, monkeypat
     assert cost_of_steps(monkeypatch, whynan.watch(), training, 0, 3) == plain
 
 
+def test_a_run_that_captures_a_graph_says_that_it_is_not_watched(monkeypatch):
+    monkeypatch.setattr(compat, "HAS_CUDA", True)
+    monkeypatch.setattr(compat, "is_capturing", lambda: True)
+    with whynan.watch() as run:
+        torch.nn.Linear(2, 2)(torch.ones(2))
+    assert ["CUDA graph is not watched" in warning for warning in run._report.warnings] == [True]
+
+
+def test_a_generator_is_not_asked_for_its_state_during_a_capture(monkeypatch):
+    monkeypatch.setattr(compat, "HAS_CUDA", True)
+    monkeypatch.setattr(compat, "is_capturing", lambda: True)
+    assert randomness.save((), {"generator": torch.Generator()}) == []
+
+
 def test_the_random_state_of_every_device_is_saved(monkeypatch):
     devices = torch.Generator(), torch.Generator()
     monkeypatch.setattr(compat, "HAS_CUDA", True)
@@ -99,7 +113,7 @@ def test_one_rank_of_fsdp(one_rank, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("call", ["attention(q, q, q * (w / w))", "attention(q, q, q, lambda s, *_: s + bias)"])
-def test_flex_attention(call, tmp_path):
+def test_flex_attention(call, tmp_path, to_the_end):
     code = f"""
         from torch.nn.attention.flex_attention import flex_attention as attention
         class Net(nn.Linear):

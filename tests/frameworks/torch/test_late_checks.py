@@ -7,6 +7,7 @@ from torch import nn
 import whynan
 from frameworks.torch.scenarios import program
 from support.differential import assert_left_alone_in_process
+from support.inprocess import run_script, watch_script
 from whynan.frameworks.torch import tensors
 
 
@@ -72,3 +73,52 @@ def test_a_healthy_run_is_the_same_and_frees_its_model(tmp_path):
         print(weight() is None)
     """
     assert_left_alone_in_process(tmp_path, program(code))
+
+
+def test_a_gradient_whose_norm_overflows_is_not_held_back(tmp_path):
+    code = """
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        scales = iter([1.0] * 30 + [1e21] + [1.0] * 3)
+        fit(lambda i: model(X[i]).abs().mean() * next(scales), optimizer=optimizer, steps=34)
+        print([int(state["step"]) for state in optimizer.state.values()])
+    """
+    watched = watch_script(tmp_path, program(code))
+    assert (watched.findings, watched.stdout) == ([], run_script(tmp_path, program(code)).stdout)
+
+
+def test_with_a_weight_on_the_cpu_the_check_is_not_late(monkeypatch):
+    model, _, step = trainer(fused=True)
+    monkeypatch.setattr(tensors, "is_on_gpu", lambda tensor: tensor is not model[-1].bias)
+    with whynan.watch() as run:
+        for number in range(20):
+            step()
+            assert run.steps == number + 1
+
+
+def test_a_stop_saves_the_buffers_of_the_step_before(tmp_path):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(()))
+
+        def forward(self, x):
+            self.seen += 1
+            return x
+
+    _, _, step = trainer(Counting(), fused=True)
+    with pytest.raises(whynan.NonFiniteError), whynan.watch(save_on_stop=tmp_path / "saved.pt"):
+        for number in range(30):
+            step(float(number != 25))
+    assert torch.load(tmp_path / "saved.pt")["models"][0]["1.seen"] == 25
+
+
+def test_an_infinite_weight_of_a_loss_is_not_taken_for_a_kernels_assert():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with whynan.watch("skip") as run:
+        for weight in (1.0, torch.inf, 1.0):
+            optimizer.zero_grad()
+            scores = model(torch.ones(2, 4)).sigmoid()
+            nn.functional.binary_cross_entropy(scores, torch.ones(2, 1), torch.full((2, 1), weight)).backward()
+            optimizer.step()
+    assert (run.steps, [finding.action for finding in run.findings]) == (2, ["skip"])

@@ -323,7 +323,7 @@ MEMORY = {
 
 @pytest.mark.parametrize("name", REPLAYS)
 def test_a_harmless_nan_moves_no_state(name, tmp_path):
-    assert_left_alone_in_process(tmp_path, program(HARMLESS_NAN) + program(REPLAYS[name]))
+    assert_left_alone_in_process(tmp_path, program(HARMLESS_NAN) + program(REPLAYS[name]), notes=True)
 
 
 @pytest.mark.parametrize("name", ATTRIBUTES)
@@ -351,8 +351,10 @@ def test_watching_goes_on_after_an_exception_cut_whynans_own_work_short(then):
 
 def test_a_model_that_is_made_for_one_call_can_still_be_diagnosed():
     x = torch.tensor([[torch.inf, 1.0]])
-    with pytest.raises(whynan.NonFiniteError) as caught, whynan.watch(), torch.no_grad():
-        print(torch.nn.functional.mse_loss(torch.nn.Linear(2, 1)(x), torch.ones(1, 1)).item())
+    with pytest.raises(whynan.NonFiniteError) as caught, whynan.watch():
+        weight = torch.ones(1, requires_grad=True)
+        (weight * torch.nn.Linear(2, 1)(x)).square().sum().backward()
+        torch.optim.SGD([weight]).step()
     assert caught.value.finding.cause == "bad-input"
 
 

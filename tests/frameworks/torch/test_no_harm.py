@@ -118,11 +118,19 @@ HEALTHY = {
 }
 
 
+SWALLOWS_A_NAN = (
+    "the loop skips its own bad batches",
+    "the loop drops its own bad gradients",
+    "metrics of an empty group",
+)
+
+
 @pytest.mark.parametrize("name", HEALTHY)
 @pytest.mark.filterwarnings("ignore")
 def test_a_healthy_program_prints_the_same(name, tmp_path):
     plain, watched = run_script(tmp_path, program(HEALTHY[name])), watch_script(tmp_path, program(HEALTHY[name]))
-    assert (plain.error, watched.error, watched.findings) == (None, None, []), watched.stderr
+    assert (plain.error, watched.error) == (None, None), watched.stderr
+    assert {finding.level for finding in watched.findings} == ({"note"} if name in SWALLOWS_A_NAN else set())
     assert watched.stdout == plain.stdout != ""
 
 

@@ -127,10 +127,20 @@ def script(start, body):
     return program(start) + program(body).removeprefix(program(""))
 
 
+UNSEEN = (
+    "a sampler with no optimizer rejects by comparison",
+    "an ignored block ruins a copy",
+    "the line of the origin is ignored",
+)
+UPDATES_ALL_THE_SAME = ("the gradients are cleaned in place", "a hand-written update cleans its gradients")
+
+
 @pytest.mark.parametrize("name", HANDLED)
-def test_a_program_that_handles_the_value_is_left_alone(name, tmp_path):
+def test_a_program_that_handles_the_value_goes_on_unchanged(name, tmp_path):
     plain, watched = run_script(tmp_path, script(*HANDLED[name])), watch_script(tmp_path, script(*HANDLED[name]))
-    assert (plain.error, watched.error, watched.findings) == (None, None, []), watched.stderr
+    assert (plain.error, watched.error) == (None, None), watched.stderr
+    levels = set() if name in UNSEEN else {"warning" if name in UPDATES_ALL_THE_SAME else "note"}
+    assert {finding.level for finding in watched.findings} == levels, watched.stderr
     assert watched.stdout == plain.stdout != ""
 
 
@@ -146,20 +156,43 @@ IGNORED = {
 def test_an_evaluation_that_takes_no_notice_gets_one_finding_and_runs_to_its_end(name, tmp_path):
     body = f"for x, y in zip([*X] * 3, [*Y] * 3):\n    with torch.no_grad():\n        {IGNORED[name]}\nprint('end')\n"
     watched = watch_script(tmp_path, script(TRAINED, body))
-    assert isinstance(watched.error, whynan.NonFiniteError)
-    assert watched.stdout.endswith("end\n")
-    assert [(finding.cause, finding.count) for finding in watched.findings] == [("bad-input", 3)]
-    assert watched.stderr.count("[bad-input]") == 1
+    assert watched.error is None and watched.stdout.endswith("end\n")
+    assert [(finding.level, finding.cause, finding.count) for finding in watched.findings] == [("note", "bad-input", 3)]
+    (line,) = watched.stderr.splitlines()
+    assert line.startswith("whynan: note: ") and "(bad-input; 3 times, from step 6; record 19 of `X`)" in line
 
 
-def test_a_value_that_is_handled_in_every_step_is_diagnosed_once_at_most(tmp_path, monkeypatch):
+@pytest.mark.parametrize("variable", ["val_loss", "val_err", "x"])
+def test_the_name_of_a_variable_decides_nothing(variable, tmp_path):
+    body = f"""
+        with torch.no_grad():
+            {variable} = (model(X[0]) - Y[0])[:0].abs().mean().item()
+    """
+    watched = watch_script(tmp_path, script(TRAINED, body))
+    assert watched.error is None
+    assert [(finding.level, finding.cause) for finding in watched.findings] == [("note", "empty-reduction")]
+
+
+def test_a_running_total_is_not_taken_for_bad_data(tmp_path):
+    body = """
+        total = torch.zeros(())
+        with torch.no_grad():
+            for i in range(6):
+                total = total + (model(X[0]).exp() * (i != 1)).log().mul(0).mean()
+                print(total.item())
+    """
+    findings = watch_script(tmp_path, script(TRAINED, body)).findings
+    assert [(finding.cause, finding.count) for finding in findings] == [("log-of-zero", 1)]
+
+
+def test_a_value_that_comes_in_every_step_is_counted_and_seldom_diagnosed(tmp_path, monkeypatch):
     import whynan.runtime.pipeline
 
     diagnoses, examine = [], whynan.runtime.pipeline.examine
     monkeypatch.setattr(whynan.runtime.pipeline, "examine", lambda *a, **k: diagnoses.append(1) or examine(*a, **k))
     body = "with torch.no_grad():\n    for _ in range(60):\n        model(X[2])[:3].sum().item()\n"
     watched = watch_script(tmp_path, script(TRAINED, body))
-    assert (watched.findings, len(diagnoses)) == ([], 1)
+    assert ([finding.count for finding in watched.findings], len(diagnoses)) == ([60], 10)
 
 
 GETS_NOWHERE = {
@@ -170,27 +203,12 @@ GETS_NOWHERE = {
                 continue
             optimizer.zero_grad(); loss.backward(); optimizer.step()
     """,
-    "its last few losses": """
-        for i in range(6):
-            loss = (model(X[i]).exp() * (i < 2)).log().mean()
-            if not loss.isfinite():
-                continue
-            optimizer.zero_grad(); loss.backward(); optimizer.step()
-    """,
     "its gradients": """
         for i in range(40):
             (model(X[i % 6]).exp() * (i < 2)).log().clamp_min(-9).mean().backward()
             if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
                 optimizer.step()
             optimizer.zero_grad()
-    """,
-    "every evaluation": """
-        model.eval()
-        with torch.no_grad():
-            for x in X:
-                loss = F.mse_loss((model(x) * 0).abs().log(), Y[0])
-                if not loss.isfinite():
-                    continue
     """,
 }
 
@@ -203,15 +221,62 @@ def test_a_program_that_throws_every_step_away_gets_a_finding(name, tmp_path):
     assert "has thrown away" in watched.finding.notes[-1]
 
 
+NEVER_STOPS = {
+    "the last few steps are dropped": """
+        for i in range(6):
+            loss = (model(X[i]).exp() * (i < 2)).log().mean()
+            if not loss.isfinite():
+                continue
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+    """,
+    "every evaluation is dropped": """
+        model.eval()
+        with torch.no_grad():
+            for i in range(40):
+                if not F.mse_loss((model(X[0]) * 0).abs().log(), Y[0]).isfinite():
+                    continue
+    """,
+    "a validation that builds a graph in training mode": """
+        for i in range(40):
+            print((model(X[0]).exp() * (i < 2)).log().mul(0).mean().item())
+    """,
+    "a sampler on a model that no optimizer has": """
+        net = nn.Linear(4, 3)
+        for i in range(40):
+            print((net(X[0]).exp() * 0).log().mul(0).mean().item())
+    """,
+}
+
+
+@pytest.mark.parametrize("name", NEVER_STOPS)
+def test_only_training_steps_in_a_row_stop_a_run(name, tmp_path):
+    watched = watch_script(tmp_path, script(SGD, NEVER_STOPS[name]))
+    assert (watched.error, watched.finding.level, watched.finding.cause) == (None, "note", "log-of-zero")
+    assert ".log()" in watched.line
+
+
+def test_a_hand_written_update_is_taken_back_when_a_later_write_is_not_finite(tmp_path):
+    body = """
+        first, second = sys.kept = torch.ones(4, requires_grad=True), torch.zeros(1, requires_grad=True)
+        ((X[0] @ first).mean() + second.sqrt().sum()).backward()
+        with torch.no_grad():
+            for weight in (first, second):
+                weight -= 0.1 * weight.grad
+    """
+    finding = watch_script(tmp_path, program(body)).finding
+    assert (finding.cause, finding.weights) == ("singular-gradient", "intact")
+    assert [weight.tolist() for weight in vars(sys).pop("kept")] == [[1.0] * 4, [0.0]]
+
+
 def test_an_infinite_loss_with_finite_gradients_does_not_cut_the_run_short(tmp_path):
     watched = watch_script(tmp_path, program("Y.numpy()[2, 0] = np.inf\nfit(lambda i: F.l1_loss(model(X[i]), Y[i]))"))
-    assert isinstance(watched.error, whynan.NonFiniteError)
+    assert (watched.error, watched.finding.level, watched.stderr.count("warning[bad-input]")) == (None, "warning", 1)
     assert watched.stdout.startswith("final")
     assert "the gradients were finite" in watched.finding.state
 
 
 @pytest.mark.parametrize("order", ["{log}; {step}", "{step}; {log}"])
-def test_a_loss_that_a_scaler_skips_gets_a_finding_if_the_program_logs_it_unawares(order, tmp_path):
+def test_a_loss_that_a_scaler_skips_gets_one_note(order, tmp_path):
     turn = order.format(log="total += loss.item()", step="scaler.scale(loss).backward(); scaler.step(optimizer)")
     body = f"""
         X.numpy()[2, 3, 1] = np.nan
@@ -223,9 +288,10 @@ def test_a_loss_that_a_scaler_skips_gets_a_finding_if_the_program_logs_it_unawar
     """
     watched = watch_script(tmp_path, script(SGD, body))
     assert (watched.stdout, watched.finding.cause, watched.finding.step) == ("nan\n", "bad-input", 2)
+    assert [(finding.level, finding.count) for finding in watched.findings] == [("note", 1)]
 
 
-def test_nan_inside_a_librarys_generation_loop_gets_a_finding(tmp_path):
+def test_nan_inside_a_librarys_generation_loop_gets_a_finding(tmp_path, to_the_end):
     pytest.importorskip("transformers")
     body = """
         from transformers import LlamaConfig, LlamaForCausalLM

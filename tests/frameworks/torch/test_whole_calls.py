@@ -10,6 +10,8 @@ from frameworks.torch.scenarios import program
 from support.inprocess import run_script, watch_script
 from whynan.frameworks.torch.record.whole import calls, tiers
 
+pytestmark = pytest.mark.usefixtures("to_the_end")
+
 CASES = [
     case
     for framework in ("torch", "lightning", "transformers")
@@ -50,7 +52,6 @@ WHOLE = {
             def forward(self, x, _):
                 self.calls += 1
                 self.log.append(self.calls)
-                print("call", self.calls)
                 return self.last(self.first(x) / (len(self.log) - 6) / (self.calls + 1))  # here
         net = Model()
         net.calls, net.log = 0, []

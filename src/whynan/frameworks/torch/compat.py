@@ -256,9 +256,8 @@ LOADER_ITERATOR: type = torch.utils.data.dataloader._BaseDataLoaderIter
 NEXT_KEYS = "_next_index"  # its method that draws a batch's keys from the sampler
 
 
-def loader_settings(iterator: Any) -> tuple[Any, Any, int, int, bool]:
-    """The dataset, the collate function, the number of workers, their seed, and whether it makes the batches."""
-    return iterator._dataset, iterator._collate_fn, iterator._num_workers, iterator._base_seed, iterator._auto_collation
+def dataset_of(iterator: Any) -> Any:
+    return iterator._dataset
 
 
 def batches_asked_for(iterator: Any) -> int:

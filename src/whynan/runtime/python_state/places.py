@@ -136,10 +136,6 @@ class SavedState:
     def places(self) -> list[Place]:
         return [(access, holder) for access, holder, _ in self.saved]
 
-    def changed(self) -> list[Place]:
-        """The places that hold something else by now. A random generator always counts."""
-        return [(access, holder) for access, holder, old in self.saved if _has_changed(access, holder, old)]
-
     def restore(self) -> None:
         for access, holder, old in self.saved:
             with contextlib.suppress(TypeError, ValueError):  # such as an array that has been reshaped since

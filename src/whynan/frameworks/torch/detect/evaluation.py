@@ -21,7 +21,7 @@ from whynan.runtime.session import Session
 
 _MAX_OUTPUTS = 4  # the rest are hidden states and caches
 _LAST_CALLS = 24
-RESULT = "a result is not finite"
+_RESULT = "a result is not finite"
 
 
 class Evaluation:
@@ -61,7 +61,7 @@ class Evaluation:
         _, test, answer = tape.last_test
         found = not answer.all() if test.name == "isfinite" else answer.any()
         if found and any(map(_uses_weights, tape.calls_behind(test.args[0]))):
-            self.report(tape, [("exception", test.args[0], None)], RESULT, test.site)
+            self.report_result(tape, test.args[0], test.site)
 
     def after_model(self, recorder: Recorder, module: torch.nn.Module, result: Any) -> None:
         """Only NaN counts in an output, as masked logits hold -inf."""
@@ -94,9 +94,11 @@ class Evaluation:
             return
         if (must_be_of_model or number == math.inf) and not any(map(_uses_weights, tape.calls_behind(packed))):
             return
-        self.report(
-            tape, [("output", packed, "a result") if math.isnan(number) else ("loss", packed, None)], RESULT, site
-        )
+        self.report_result(tape, packed, site)
+
+    def report_result(self, tape: Tape, packed: Any, site: Site) -> None:
+        """Report a number of which whynan cannot tell whether it is a loss or a metric."""
+        self.report(tape, [("loss", packed, "a result")], _RESULT, site)
 
     def report(self, tape: Tape, marks: list[Mark], symptom: str, site: Site | None) -> None:
         if tape.is_reported or self._session.is_exempt:

@@ -16,6 +16,8 @@ from whynan.frameworks.torch.detect.checks import GRADIENT, LOSS, STATE, STATIST
 from whynan.frameworks.torch.detect.ranks import RankFinding, RankOrigins
 from whynan.frameworks.torch.detect.steps import Recording, Steps
 from whynan.frameworks.torch.record.origins import Origins
+from whynan.frameworks.torch.record.sites import locations
+from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.recover.recovery import Recovery
 from whynan.frameworks.torch.recover.saving import save_state
 from whynan.frameworks.torch.tensors import is_finite, is_trainable
@@ -83,6 +85,7 @@ class FailedUpdates:
         step = self.describe(check, recording, optimizer, state=state, save=self._saver(check, optimizer))
         step.is_alone = session.rank is None or check.ranks is not None
         if session.events.lets_pass(step):  # so no rank need know of another's loss
+            step.location = _place_of_loss(check.tape)
             return session.events.update(step) if check.own_symptom else Action.IGNORE
         step.started_spoiled = self._started_spoiled(check)
         onset = None if step.started_spoiled else self._diagnose_on_all_ranks(step, check, recording)
@@ -241,6 +244,11 @@ class FailedUpdates:
             step.state, step.recover = State(WeightState.INTACT, ("running statistics",), detail), recover
             step.signature = lambda: recording.failure.signature()
         self._session.events.no_update(step)
+
+
+def _place_of_loss(tape: Tape) -> Location | None:
+    makers = tape.calls_behind(tape.losses[-1][0]) if tape.losses else []
+    return locations(makers[0].site)[0] if makers else None
 
 
 def _on_one_rank(build: Callable[[], Trace], confers: bool) -> Trace:

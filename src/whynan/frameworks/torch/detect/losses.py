@@ -117,7 +117,7 @@ class Losses:
             frozen.losses, frozen.gradients = [looks[site]], []
             self._dropped(recorder, Check(frozen, [], None, symptoms=frozenset({LOSS})), site)
         elif looks[site].value.real.item() != -math.inf:
-            self._evaluation.report(tape, [("loss", looks[site].packed, None)], LOSS, site)
+            self._evaluation.report_result(tape, looks[site].packed, site)
 
     def _is_training_loss(self, tape: Tape, look: _Look, site: Site) -> bool:
         """Whether it was computed in training mode from weights that the program trains, unlike a sampler's."""

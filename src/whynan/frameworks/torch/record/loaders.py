@@ -105,7 +105,7 @@ class Loaders:
             self._start_afresh()
         number, current = compat.batches_asked_for(iterator), self._passes.get(iterator)
         if current is None or number == 0:  # persistent workers use one iterator for every pass
-            current = Pass(weakref.ref(iterator), _weakly(compat.loader_settings(iterator)[0]))
+            current = Pass(weakref.ref(iterator), _weakly(compat.dataset_of(iterator)))
             self._passes[iterator] = current
         current.waiting[number] = keys[:] if type(keys) is list else keys  # a sampler may use its list again
         if len(current.waiting) > _MAX_WAITING:  # the loader hands its batches out in any order

@@ -87,7 +87,7 @@ def _tells_apart(rows: Array) -> bool:
 class _Delivery(Delivery):
     def __init__(self, handed: Handed) -> None:
         self._handed, iterator = handed, handed.during.iterator()
-        self.dataset = handed.during.dataset() if iterator is None else compat.loader_settings(iterator)[0]
+        self.dataset = handed.during.dataset() if iterator is None else compat.dataset_of(iterator)
         self._is_batched = _length(handed.keys) is not None
         self._is_stream = IterableDataset in type(self.dataset).__mro__ or self._key(0) is None
 

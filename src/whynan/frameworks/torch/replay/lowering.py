@@ -63,7 +63,7 @@ class Lowering:
             ref = instruction.args[0]
             is_buffer = ref.slot in self._inputs and self._inputs[ref.slot].source.role == "buffer"
             subject = "the running statistics" if instruction.symptom == "weight" and is_buffer else None
-            subject = instruction.name if instruction.symptom == "output" else subject
+            subject = instruction.name if instruction.symptom in ("output", "loss") else subject
             self.symptoms.append(Symptom(instruction.symptom, self._read(ref, stage), instruction.name, subject))
             return
         parts = [

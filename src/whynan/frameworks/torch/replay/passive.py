@@ -23,14 +23,14 @@ from whynan.frameworks.torch.replay.phases import assign_phases
 from whynan.frameworks.torch.replay.player import Player, Replay
 from whynan.frameworks.torch.replay.sandbox import Capture, Context, is_random
 from whynan.frameworks.torch.replay.trace import ProgramTrace
-from whynan.frameworks.torch.tensors import PLAIN, has_nan, has_storage, has_weights, is_float, map_nested
+from whynan.frameworks.torch.tensors import PLAIN, has_nan, has_storage, has_weights, is_finite, is_float, map_nested
 from whynan.model.trace import ReplayError, Source
 from whynan.runtime.signals import signals_held
 
 _NOT_REPEATED = kinds.OPAQUE | kinds.RANDOM | kinds.BACKWARD | kinds.CLEARS | kinds.SWAPS_DATA | kinds.ENABLES_GRAD
 _INERT = (*ATOMS, *PLAIN, Made, list, tuple, complex, np.ndarray, type(...), torch.layout, torch.memory_format)
 _MAX_INPUTS = 4
-_LEFT_OUT = "Only the ops outside the model were, since the program went on."
+_LEFT_OUT = "That left the model out, since the program went on."
 
 
 class _ReadOnly(Capture):
@@ -57,7 +57,9 @@ class PassiveStep:
         models = list(filter(has_weights, self.tape.models()))
         self._names = ModuleNames(models)
         self._in_models = {id(module) for module in self._names.modules}
+        self._before_models = len(self.tape.calls)  # how many of the calls that are made again
         self._given: dict[int, torch.Tensor] = {}  # the results of the calls that are left out, by their Made's id
+        self._carried: dict[int, Any] = {}  # how the previous tape refers to a tensor, by the id of that
         self._outputs: set[int] = set()  # the storages of those that were computed from other tensors
 
     def trace(self) -> ProgramTrace:
@@ -68,6 +70,7 @@ class PassiveStep:
 
             def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:
                 capture.context = Context(*locations(call.site), module=self._names.path(call.module))
+                capture.context.in_model = position >= self._before_models  # so it counts as the forward pass
                 return player.invoke(position, call, args, kwargs)
 
             with capture:
@@ -81,6 +84,7 @@ class PassiveStep:
         trace.batch = [symptom.value for symptom in trace.symptoms[marked:]]
         del trace.symptoms[marked:]
         trace.known_difference = _LEFT_OUT
+        trace.suspect_unwritten_memory()
         return trace
 
     def _is_in_model(self, call: Call) -> bool:
@@ -88,13 +92,36 @@ class PassiveStep:
 
     def _without_models(self) -> Tape:
         part = Tape(self.tape.step)
+        if self.tape.previous:
+            part.calls = self._preparation(self.tape.previous)
+            self._before_models += len(part.calls)
         for call in self.tape.calls:
             if self._is_in_model(call) or not _is_inert(call):
                 self._take_results(call)
+                if self._is_in_model(call):
+                    self._before_models = min(self._before_models, len(part.calls))
             else:
                 args, kwargs = self._resolved((call.args, call.kwargs))
                 part.calls.append(call._replace(args=args, kwargs=kwargs, grad_enabled=False))
         return part
+
+    def _preparation(self, previous: Tape) -> list[Call]:
+        """The calls of the previous tape that made a non-finite tensor which this one reads.
+
+        In an evaluation a tape begins with the model's call, so the batch has been prepared on the one before.
+        """
+        needed: set[int] = set()
+        for tensor in self.tape.outside.values():
+            made = previous.pack(tensor) if isinstance(tensor, torch.Tensor) else tensor
+            if made is tensor or _affordable(tensor) is None or is_finite(tensor):
+                continue
+            calls = previous.calls_behind(made)
+            if all(call.module is None and _is_inert(call) for call in calls):
+                needed.update(map(id, calls))
+                self._carried[id(tensor)] = made
+            else:
+                self._outputs.add(compat.storage_key(tensor))
+        return [call._replace(grad_enabled=False) for call in previous.calls if id(call) in needed]
 
     def _take_results(self, call: Call) -> None:
         reads_tensors = any(isinstance(leaf, Made | torch.Tensor) for leaf in leaves([call.args, call.kwargs]))
@@ -106,7 +133,10 @@ class PassiveStep:
                     self._outputs.add(compat.storage_key(tensor))
 
     def _resolved(self, packed: Any) -> Any:
-        return map_nested(packed, Made, lambda made: self._given.get(id(made), made))
+        def resolve(item: Any) -> Any:
+            return (self._given if type(item) is Made else self._carried).get(id(item), item)
+
+        return map_nested(packed, (Made, torch.Tensor), resolve)
 
     def _inputs(self) -> list[Any]:
         """What the models behind the symptoms were given, as the tape refers to it."""

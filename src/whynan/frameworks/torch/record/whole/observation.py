@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import sys
-import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -18,9 +16,8 @@ from whynan.frameworks.torch.record.whole.buffers import ModelBuffers, held_by
 from whynan.frameworks.torch.record.whole.contents import Contents
 from whynan.frameworks.torch.record.whole.plan import CallPlan
 from whynan.frameworks.torch.tensors import is_trainable, is_training, tensors_in
-from whynan.runtime.python_state import ReachableState, global_generators
+from whynan.runtime.python_state import ReachableState, global_generators, has_other_thread, is_in_use_elsewhere
 from whynan.runtime.python_state.places import Place, fingerprint
-from whynan.source import user_frame
 
 # The checks must see these calls when they are made.
 _NEEDED_LIVE = kinds.BACKWARD | kinds.COLLECTIVE | kinds.TESTS | kinds.ENABLES_GRAD | kinds.SWAPS_DATA | kinds.CLEARS
@@ -35,7 +32,7 @@ class Observation:
         survey = ReachableState([model, args, kwargs, compat.global_forward_hooks()], (torch.Tensor,))
         given = Contents((args, kwargs))
         is_known = survey.is_complete and given.is_complete and not survey.has_channel
-        self._can_be_undone = is_known and not _is_spread(model) and not _has_company()
+        self._can_be_undone = is_known and not _is_spread(model) and not is_in_use_elsewhere()
         self._is_safe = False  # until the call has ended
         self._model, self._tape = weakref.ref(model), weakref.ref(tape)
         passing = {_key(place) for place in given.places}
@@ -115,7 +112,7 @@ def _can_be_saved(model: torch.nn.Module, changing: dict[Hashable, Place]) -> bo
     if len(changing) > _MAX_CHANGING or any(id(compat.parameter_table(module)) in changing for module in modules):
         return False  # the latter as under `functional_call`. The checks would look at the wrong weights
     own = {id(table) for module in modules for table in (vars(module), compat.buffer_table(module))}
-    if threading.active_count() > 1 and not own.issuperset(changing):
+    if has_other_thread() and not own.issuperset(changing):
         return False  # it may be another thread that changes it
     contents = Contents((), changing.values())
     saved = [access.read(holder) for access, holder in contents.places if not access.is_random]
@@ -143,13 +140,6 @@ def _is_spread(model: torch.nn.Module) -> bool:
     homes = {base.__module__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
     is_wrapped = any(home.startswith(("torch.distributed.fsdp", "torch.nn.parallel", "keras.")) for home in homes)
     return is_wrapped or any(hasattr(weight, "device_mesh") for weight in model.parameters())
-
-
-def _has_company() -> bool:
-    """Whether another thread is in the user's code. Putting state back could undo what that one has done."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return any(map(user_frame, frames.values()))
 
 
 def _global_random_state() -> bytes:
