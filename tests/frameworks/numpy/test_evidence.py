@@ -80,6 +80,11 @@ def test_operands_that_cannot_be_read_give_the_cause_and_no_numbers(run, stateme
     assert (finding.operands, finding.label, finding.path) == ([], None, [])
 
 
+def test_no_patch_is_called_tested_where_a_later_statement_went_wrong_too(run):
+    finding = run(program("gmm_component_collapses")).finding
+    assert not any(fix.verified for fix in finding.fixes)
+
+
 def test_the_last_result_comes_first(run):
     ran = run("""
         import numpy as np

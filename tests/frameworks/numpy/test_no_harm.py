@@ -185,6 +185,7 @@ def test_leaving_the_block_removes_every_hook_and_keeps_the_programs_settings(un
     assert "write" not in vars(stream)
 
 
+@needs_columns
 def test_the_trace_function_is_gone_soon_after_a_harmless_nan(run):
     ran = run("""
         import sys

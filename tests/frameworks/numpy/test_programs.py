@@ -1,5 +1,6 @@
 """Whole programs whose fault is known, their cured twins, and healthy ones full of NaN and Inf."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,8 @@ UNEXPLAINED = {
     "gaps_in_shuffled_labels",  # no variable holds the data any longer
     "weights_loaded_with_nan",  # by the end, the loaded array is NaN throughout
 }
+# They are only explained at a stop, which needs the columns that Python 3.10 does not give.
+NEED_A_STOP = {"infinite_label", "layers_diverge"} if sys.version_info < (3, 11) else set()
 UNSEEN = {
     "cost_is_never_printed",
     "diagonal_infinity_in_the_mean",  # no arithmetic made the infinity
@@ -52,7 +55,7 @@ def named(names):
     return for_each([case for case in CASES if case.path.stem in names])
 
 
-@named({case.path.stem for case in CASES if case.facts["cause"]} - {*DATA, *UNEXPLAINED, *UNSEEN})
+@named({case.path.stem for case in CASES if case.facts["cause"]} - {*DATA, *UNEXPLAINED, *UNSEEN, *NEED_A_STOP})
 def test_names_the_cause_and_the_line(run, case):
     needs(case)
     finding = run(case.code).finding

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 _MAX_BIRTHS = 256
 _ROOM = 2**23  # elements, for the operands of all births together
 _MAX_RESULTS = 3
+_DIVISION = re.compile("divide|_scalars")  # NumPy 1 does not say which op of scalars it was
 _NUMERICAL_ERRORS = (ArithmeticError, RuntimeWarning, np.linalg.LinAlgError)
 _ABOUT_NUMBERS = re.compile(r"(?<![a-z])(nans?|infs?|infinity|finite)(?![a-z])", re.IGNORECASE)
 
@@ -59,9 +60,10 @@ class Training:
         place = error, ufunc, user.f_lasti, _place(user)
         if self._is_due(place) and not self._is_spoiled:
             with self._session.guard("reading the operands of a NumPy error"), compat.silence():
-                is_mean = frame.f_code.co_name == "_mean" and error == "invalid" and "divide" in ufunc
+                if frame.f_code.co_name in ("_mean", "_var") and _DIVISION.search(ufunc):
+                    ufunc = frame.f_code.co_name[1:]  # NumPy has divided by a count of 0
                 stack = births.user_stack(user)
-                birth = self._births.get(place) or self._record(place, error, "mean" if is_mean else ufunc, stack)
+                birth = self._births.get(place) or self._record(place, error, ufunc, stack)
                 if birth and birth.is_nan and not birth.is_exempt:
                     self.feedback.wait_for(birth, stack)
 

@@ -34,6 +34,7 @@ _EXAMPLES: dict[str, tuple[Any, ...]] = {
     "over": (np.multiply, 1e200, 1e200),
     "invalid div": (np.divide, 0.0, 0.0),
     "invalid mean": (np.mean, []),
+    "invalid var": (np.var, []),
     **dict.fromkeys(("invalid sqrt", "invalid log", "invalid pow", "invalid aco", "invalid asi"), (np.sqrt, -1.0)),
     "invalid": (np.subtract, math.inf, math.inf),
 }
@@ -132,11 +133,9 @@ class Sighting:
 def record(error: str, op: str, stack: list[Place], room: int) -> Birth | None:
     """Work out the failing op, and the rest of the expression around it. Returns None if that comes out finite."""
     place, graph = stack[0], Graph(room)
-    reader, failing = Reader(place.frame, graph), _expression(place.node)
-    end: Any = None
-    with contextlib.suppress(Unreadable):
-        end = reader.read(failing)
-    is_example = type(end) is not Value
+    reader = Reader(place.frame, graph)
+    failing, end = _failing_op(place, reader, graph)
+    is_example = end is None
     if is_example:
         graph = Graph(room + _ROOM_FOR_AN_EXAMPLE)
         reader = Reader(place.frame, graph)
@@ -151,7 +150,7 @@ def record(error: str, op: str, stack: list[Place], room: int) -> Birth | None:
         error=error,
         op=op,
         location=place.location,
-        node=place.node,
+        node=failing,
         statement=place.statement,
         graph=graph,
         is_example=is_example,
@@ -162,9 +161,19 @@ def record(error: str, op: str, stack: list[Place], room: int) -> Birth | None:
     )
 
 
-def _expression(node: Any) -> Any:
-    """Python 3.10 only knows the line of an instruction, so there the statement's whole value is read."""
-    return node.value if isinstance(node, ast.Assign | ast.Return | ast.Expr) else node
+def _failing_op(place: Place, reader: Reader, graph: Graph) -> tuple[ast.AST, Any]:
+    """The node of the op, with its result if that can be read.
+
+    Python 3.10 only knows the line of an instruction. There it is the innermost op of the line that gives a
+    non-finite result without having been given a NaN.
+    """
+    is_exact = place.location.column is not None
+    for node in [place.node] if is_exact else reversed(place.file.nodes_on(place.location)):
+        with contextlib.suppress(Unreadable):
+            result = reader.read(node)
+            if type(result) is Value and (is_exact or not (graph.has_read_a_nan or np.isfinite(graph.arrays[result]).all())):
+                return node, result
+    return place.node, None
 
 
 def _example(error: str, op: str, graph: Graph, location: Location) -> Any:

@@ -59,6 +59,10 @@ class Graph:
     # The operands that were not finite when they were read, each with the expression that gave it.
     spoiled: list[tuple[ast.AST, Any]] = field(default_factory=list)
 
+    @property
+    def has_read_a_nan(self) -> bool:
+        return any(np.isnan(array).any() for _, array in self.spoiled)
+
     def hold(self, array: Any) -> Value:
         """Keep a read-only copy, so that neither the program nor a call with `out=` can change it."""
         if array.size > self.room:

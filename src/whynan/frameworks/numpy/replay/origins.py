@@ -58,8 +58,7 @@ class Origin:
         sighting = self.sighting
         birth = sighting.birth or self._latest(self.births, sighting.reads, sighting.is_nan, running)
         while birth is not None:
-            spoiled = birth.graph.spoiled
-            is_nan = any(np.isnan(array).any() for _, array in spoiled)
+            spoiled, is_nan = birth.graph.spoiled, birth.graph.has_read_a_nan
             operands = [birth.node] if birth.is_example else [node for node, _ in spoiled]
             may_be_passed_on = spoiled or (birth.is_example and birth.error == "invalid")  # inf / inf, or 0 / 0
             earlier = self.births[: self.births.index(birth)]
@@ -122,8 +121,8 @@ class Origin:
                 "NumPy reported no error that explains the value. It reports none for a NaN that came with the data, "
                 "from Python's own floats, or from a library that answers with NaN."
             )
-        # A patch is tried on this expression alone, which proves little if the value went wrong again after it.
-        is_whole = not birth.is_example and not self.later
+        # A patch is tried on this expression alone, which proves little if another statement went wrong after it.
+        is_whole = not birth.is_example and self.births[-1].statement is birth.statement
         return trace_of(birth.graph, birth.end, birth.step and birth.step.number, can_try_patches=is_whole)
 
     def _refine(self, diagnosis: Diagnosis) -> Diagnosis:
