@@ -116,9 +116,6 @@ class KernelCode:
     body: list[str]
 
 
-Script = KernelCode
-
-
 @dataclass(frozen=True)
 class Round:
     """One pass over the catalogue, or over the ops named in `only`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 from types import CodeType
 from typing import Any, Literal, Protocol
 
@@ -31,26 +31,6 @@ class SoundSteps(Protocol):
 
     def step_done(self) -> None:
         """Ends the program once it has made enough steps."""
-
-
-class Reach(Enum):
-    """Where the value is going."""
-
-    LASTING = auto()  # into weights, optimizer state, running statistics or an average of the weights
-    LOSS = auto()  # no further than the loss of an update whose gradients are finite
-    RESULT = auto()  # into an evaluation or a prediction, from which no update follows
-    DEATH = auto()  # the program has died on it
-    FINAL = auto()  # the program has come to its end with it as its result
-    UNKNOWN = auto()
-
-
-class Handling(Enum):
-    """What the program does about the value by itself."""
-
-    NONE = auto()
-    MASKED = auto()  # it leaves those elements out, as `nanmean` does, and uses the rest
-    DROPPED = auto()  # it tests for the value, and throws the whole step away
-    SCALED = auto()  # a loss scaler throws the step away, and tries a smaller scale
 
 
 class Action(Enum):
@@ -104,8 +84,6 @@ class Step:
     # After a stop, writes the weights and the optimizer's state to this path, and says in a clause how to load them.
     # It returns None in a process that leaves that to another rank.
     save: Callable[[str], str | None] | None = None
-    reach: Reach = Reach.UNKNOWN
-    handling: Handling = Handling.NONE
 
     def as_seen(self) -> Finding:
         """The finding that stands if a replay tells nothing."""

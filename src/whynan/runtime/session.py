@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from whynan.model.errors import InputError
-from whynan.model.finding import Finding, Report
+from whynan.model.finding import Report
 from whynan.model.framework import Framework
 from whynan.model.options import POLICIES, Options, Policy
-from whynan.model.step import Action, Handling, Reach, Step
+from whynan.model.step import Action
 from whynan.runtime import exemptions, policy
 from whynan.runtime.alerting import Alerts
 from whynan.runtime.diagnosing import Diagnoser
@@ -74,37 +74,6 @@ class Session(WatchedRun):
         if framework not in self.report.watched:
             self.report.watched.append(framework)
             self.flush()
-
-    # TRANSITIONAL: these go, with Reach and Handling, once every adapter reports to `events`.
-    def step_done(self, *args, **kwargs):  # type: ignore[no-untyped-def]
-        self.events.step_done(*args, **kwargs)
-
-    def result_was_sound(self) -> None:
-        pass
-
-    def submit(self, step: Step) -> Action:
-        if step.reach is Reach.DEATH:
-            return self.events.death(step)
-        if step.reach is Reach.LASTING and step.handling in (Handling.DROPPED, Handling.SCALED):
-            step.non_finite = ("gradients",)
-            return self.events.no_update(step)
-        if step.reach in (Reach.LASTING, Reach.LOSS):
-            step.non_finite = ("loss",) if step.reach is Reach.LOSS else ("gradients",)
-            return self.events.update(step)
-        return self.events.value_read(step)
-
-    def ends_with(self, step: Step) -> bool:
-        return self.diagnoser.may_call_program
-
-    def diagnose(self, step: Step) -> Finding | None:
-        return self.diagnoser.in_full(step)
-
-    def examine(self, *args, **kwargs):  # type: ignore[no-untyped-def]
-        return self.diagnoser.examine(*args, **{"with_fixes": True} | kwargs)
-
-    @property
-    def annotators(self):  # type: ignore[no-untyped-def]
-        return self.diagnoser.annotators
 
     def attaching(self, framework: Framework) -> Guard:
         """Like `guard`, but a failure leaves the framework unwatched."""

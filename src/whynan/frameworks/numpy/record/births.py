@@ -171,7 +171,9 @@ def _failing_op(place: Place, reader: Reader, graph: Graph) -> tuple[ast.AST, An
     for node in [place.node] if is_exact else reversed(place.file.nodes_on(place.location)):
         with contextlib.suppress(Unreadable):
             result = reader.read(node)
-            if type(result) is Value and (is_exact or not (graph.has_read_a_nan or np.isfinite(graph.arrays[result]).all())):
+            if type(result) is not Value:
+                continue
+            if is_exact or not (graph.has_read_a_nan or np.isfinite(graph.arrays[result]).all()):
                 return node, result
     return place.node, None
 
