@@ -48,7 +48,7 @@ class GraphTrace(Trace):
         """
 
     @abstractmethod
-    def widen(self, tensor: Any) -> Any:
+    def widen(self, tensor: Any, /) -> Any:
         """Return a tensor of floats in float64, and any other tensor as it is."""
 
     def reads(self, op: Op) -> list[Value]:
@@ -59,7 +59,7 @@ class GraphTrace(Trace):
         """Return a context in which ops run apart from the program's modes, and from whynan's own hooks."""
         return contextlib.nullcontext()
 
-    def is_finite(self, tensor: Any) -> bool:
+    def is_finite(self, tensor: Any, /) -> bool:
         return bool(np.isfinite(tensor).all())
 
     def numpy(self, tensor: Any) -> Array:

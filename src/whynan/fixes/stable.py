@@ -133,7 +133,7 @@ def _softplus(match: FormMatch, node: ast.expr) -> Rewrite | None:
 def _log_of(match: FormMatch, node: ast.expr, reduction: str) -> tuple[ast.expr | None, str | None]:
     """The x of log(reduction(x)), and the reduction's further arguments if they are all literals."""
     terms = match.argument(match.argument(node, "log"), reduction)
-    return terms, terms and expressions.options(match.script, match.read[-1])
+    return terms, expressions.options(match.script, match.read[-1]) if terms else None
 
 
 def _logsumexp(match: FormMatch, node: ast.expr) -> Rewrite | None:

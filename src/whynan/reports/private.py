@@ -96,7 +96,7 @@ def masked(item: T) -> T:
     """A copy of a report, or of any part of one, with every text in it masked."""
     result: Any = item
     if type(item) is str:
-        result = mask(item)
+        result = mask(result)
     elif isinstance(item, list):
         result = list(map(masked, item))
     elif isinstance(item, dict):

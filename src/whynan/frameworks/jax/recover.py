@@ -54,7 +54,7 @@ class Recovery:
         # Dataflow does not pair all state, such as a recurrent network's, but the last step shows what is fed back.
         given = set(map(id, failed.tape.sources))
         for index in failed.bad if len(self._last_results) == len(results) else ():
-            array = self._last_results[index]()
+            array: Any = self._last_results[index]()
             if id(array) in given and np.shape(array) == np.shape(results[index]):
                 old.setdefault(index, failed.tape.contents(array))
         return old

@@ -252,7 +252,7 @@ class Detector:
         A figure that is NaN in every step is left out, as it would keep every step's weights alive.
         """
         tape = computation.tape
-        kinds = ["gradient", "buffer", "state"] if tape.has_gradient else ["weight"]
+        kinds: list[Kind] = ["gradient", "buffer", "state"] if tape.has_gradient else ["weight"]
         if not tape.has_gradient or len(tape.calls) > 1:
             kinds.append("other")
         if lasting := computation.failed(*kinds):

@@ -47,7 +47,9 @@ class SaveWatch:
             self._unhooked.remove(saver)
             module, name, position = saver
             *classes, name = name.split(".")
-            owner = functools.reduce(lambda owner, part: getattr(owner, part, None), classes, sys.modules[module])
+            owner: Any = sys.modules[module]
+            for part in classes:
+                owner = getattr(owner, part, None)
             if function := getattr(owner, name, None):
                 self._adapter.patch(owner, name, self._announced(function, position))
 

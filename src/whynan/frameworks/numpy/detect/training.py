@@ -147,7 +147,9 @@ class Training:
         description, outcome = f"the program ended on {type(error).__name__}", "led to the program's error"
         if type(error) in (FloatingPointError, RuntimeWarning) and (raised := compat.parse_error(str(error))):
             birth = self._record("raised", *raised, stack)
-            return birth and self._explain(Sighting(description, outcome, birth.is_nan, [stack[0].node], birth), stack)
+            if birth is None:
+                return None
+            return self._explain(Sighting(description, outcome, birth.is_nan, [stack[0].node], birth), stack)
         if not _could_be_about_numbers(error, entries[0]):
             return None
         # What a `raise` is about stands in the test above it.

@@ -79,7 +79,7 @@ class Graph:
         if type(thing) in _SEQUENCES and len(thing) <= self.room:
             return type(thing)(self.operand(item, node) for item in thing)
         if is_numeric(thing):
-            value = self.hold(thing)
+            value: Any = self.hold(thing)
             # An infinite operand is only diagnosed where it was put there on purpose.
             value.source = Source("constant" if np.isinf(thing).any() else "buffer", ast.unparse(node))
         elif type(thing) in (Value, *_PLAIN) or (type(thing) is type and thing.__module__ in ("numpy", "builtins")):
@@ -148,7 +148,7 @@ class Reader:
 
     def numbers_in(self, node: ast.AST) -> Iterator[tuple[ast.AST, Any]]:
         """Yield the arrays and floats that an expression looks up, as far as they are readable and of modest size."""
-        found = None
+        found: Any = None
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             with contextlib.suppress(Unreadable):
                 found = self.read(node)

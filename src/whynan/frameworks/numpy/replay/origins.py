@@ -103,7 +103,7 @@ class Origin:
             framework=NUMPY.name,
             number=self.number,
             symptom=self.sighting.description,
-            non_finite=("new state",),
+            non_finite={"new state"},
             repeats=self.times or 1,
             location=self.location,
             stack=(),  # its exemptions were looked up while the frames were there
@@ -137,7 +137,7 @@ class Origin:
             finding.notes.append("NumPy reported no error for it. The line is where it showed, not where it came in.")
         else:
             self._describe(birth, diagnosis)
-        finding.set_title(finding.what, self.sighting.outcome)
+        finding.set_title(finding.what or finding.title, self.sighting.outcome)
         return diagnosis
 
     def _describe(self, birth: Birth, diagnosis: Diagnosis) -> None:

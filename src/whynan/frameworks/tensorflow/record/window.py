@@ -60,7 +60,7 @@ class Window:
 
     def mark(self, kind: SymptomKind, named: Sequence[tuple[Tensor, str | None]]) -> None:
         """Record that these tensors must be finite."""
-        self.add(Marks(kind, [(*self.inputs([tensor]), name) for tensor, name in named]))
+        self.add(Marks(kind, [(self.inputs([tensor])[0], name) for tensor, name in named]))
 
     def computed(self) -> set[int]:
         """The identities of the tensors that the recorded calls made."""

@@ -48,8 +48,9 @@ class TensorFlowTrace(GraphTrace):
 
     def inputs(self, op: Op, given: dict[Value, Any]) -> list[Tensor]:
         """All the inputs of the op's kernel: those that are `given`, and the others as they were recorded."""
-        values: dict[Slot, Any] = self.values
-        return [tf.convert_to_tensor(given.get(values.get(slot), slot.tensor)) for slot in self.nodes[op].inputs]
+        slots = self.nodes[op].inputs
+        replaced = {slot: given[self.values[slot]] for slot in slots if self.values.get(slot) in given}
+        return [tf.convert_to_tensor(replaced.get(slot, slot.tensor)) for slot in slots]
 
     def outputs(self, op: Op, results: list[Tensor]) -> list[Tensor]:
         """Those of the kernel's results that are the op's outputs."""
