@@ -81,9 +81,10 @@ class _Journal:
         self._totals = totals
         self.findings += new
         with self._session.guard("writing to the trainer's logger"):
+            from whynan.reports.private import for_tracker
             from whynan.reports.terminal import as_markdown
 
-            self._log(totals, "\n".join(map(as_markdown, new)) or None)
+            self._log(totals, "\n".join(as_markdown(for_tracker(finding)) for finding in new) or None)
 
 
 @contextlib.contextmanager
