@@ -32,3 +32,17 @@ def _is_wanted(config, item):
     if frameworks and item.path.match("end_to_end/test_cases.py"):
         return item.callspec.params["case"].package in frameworks.split(",")
     return True
+
+
+@pytest.fixture
+def to_the_end(monkeypatch):
+    """Take the end of a `watch` block for the end of the program, as under `whynan run`, without a new process."""
+    from whynan.runtime.run import WatchedRun
+
+    start = WatchedRun.__init__
+
+    def start_and_see_the_end(run, *args, **kwargs):
+        start(run, *args, **kwargs)
+        run.sees_the_end = True
+
+    monkeypatch.setattr(WatchedRun, "__init__", start_and_see_the_end)

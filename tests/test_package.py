@@ -22,4 +22,4 @@ def test_the_built_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path
     write_script(tmp_path, "import whynan; print(whynan.__file__); import example", "train.py")
     env = {"PYTHONPATH": str(tmp_path / "site-packages")}
     assert str(tmp_path) in execute([sys.executable, "-m", "whynan", "run", "train.py"], tmp_path, env).stdout
-    assert execute([sys.executable, "-m", "whynan", "run", "example.py"], tmp_path, env).status == 3
+    assert execute([sys.executable, "-m", "whynan", "run", "--strict", "example.py"], tmp_path, env).status == 3

@@ -26,7 +26,7 @@ class Mended:
 
 
 @pytest.fixture
-def mend(tmp_path, monkeypatch):
+def mend(tmp_path, monkeypatch, to_the_end):
     """Watch a program that sets `final`. If it gets a verified patch, check that the patched program ends finite."""
     monkeypatch.setattr(source, "_START_FOLDER", str(tmp_path) + os.sep)
     monkeypatch.setenv("WHYNAN_DEBUG", "1")
@@ -41,7 +41,8 @@ def mend(tmp_path, monkeypatch):
         name, text = f"{tmp_path.name}.py", textwrap.dedent(text)  # whynan caches source by the file's name
         with contextlib.suppress(whynan.NonFiniteError, AssertionError, ValueError), whynan.watch() as watched:
             run(name, text)
-        (finding,) = watched.findings
+        finding, *others = watched.findings
+        assert all(other.level == "note" for other in others)
         patch = next((fix.patch for fix in finding.fixes if fix.verified), None)
         after = patch and diffs.applied(patch, text)
         assert after is None or math.isfinite(run("patched.py", after)), after

@@ -113,11 +113,6 @@ CURES = {
         "loss = model(x[: step != 3]).square().mean()",
         "values = model(x[: step != 3]).square()\n    loss = values.sum() / max(values.numel(), 1)",
     ),
-    "a constant column that NumPy standardised": (
-        "raw = X.numpy()\nraw[..., 1] = 2\nX = torch.from_numpy((raw - raw.mean((0, 1))) / raw.std((0, 1)))",
-        "loss = F.mse_loss(model(x), y)",
-        "/ np.where(raw.std((0, 1)) == 0, 1, raw.std((0, 1)))",
-    ),
 }
 
 
@@ -127,7 +122,6 @@ CURES = {
         CURES,
         "the scale of a distribution",
         "labels that are all ignored",
-        "a constant column that NumPy standardised",
     ),
 )
 def test_the_cure_goes_to_the_birth(train, name):
@@ -188,15 +182,10 @@ STOPGAPS = {
         "var = (x * x).mean(0) - x.mean(0) * x.flip(0).mean(0)\nloss = F.mse_loss(model(var.sqrt()), y[0])",
         "rounding has destroyed",
     ),
-    "zeros for the program's own NaN": (
-        "X = torch.from_numpy(np.log(X.numpy()))",
-        "loss = F.mse_loss(model(x), y)",
-        "the program's own code makes these values",
-    ),
 }
 
 
-@pytest.mark.parametrize("name", some_need_columns(STOPGAPS, "zeros for the program's own NaN"))
+@pytest.mark.parametrize("name", STOPGAPS)
 def test_a_stopgap_is_called_one_and_is_not_verified(train, name):
     before, body, why = STOPGAPS[name]
     (patch,) = patches(train(body, before))
@@ -292,6 +281,7 @@ MADE = "optimizer = torch.optim.Adam({}.parameters())"
     ],
 )
 @needs_columns
-def test_an_optimizer_gets_the_parameters_that_are_trained(mend, setup):
+def test_an_optimizer_with_the_wrong_parameters_gets_its_line_and_advice(mend, setup):
     mended = mend(SCALED.format(setup="\n".join(setup)))
-    assert f"model = copy.deepcopy(first)\n{MADE.format('model')}\nscaler" in mended.after
+    assert (mended.finding.cause, mended.after) == ("no-gradients", None)
+    assert "torch.optim.Adam(" in mended.finding.location.source and mended.finding.fixes

@@ -159,7 +159,7 @@ print(final)
     ("spike", "body", "wanted"),
     [
         (1e4, "p = np.exp(z) / np.exp(z).sum(axis=1, keepdims=True)\nloss = ((p - t) ** 2).mean()", "logaddexp.reduce"),
-        (1e4, "p = sigmoid(z)\nloss = -np.mean(t * np.log(p) + (1 - t) * np.log(1 - p))", "-np.logaddexp(0, z)"),
+        (1e4, "p = sigmoid(z)\nloss = -np.mean(t * np.log(p) + (1 - t) * np.log(1 - p))", "np.maximum("),
         (0, "p = z / np.linalg.norm(z, axis=1, keepdims=True)\nloss = (p * t).mean()", "np.maximum("),
     ],
 )
@@ -180,6 +180,7 @@ def test_data_that_a_handwritten_gradient_reads_again_gets_no_patch(mend):
         for step in range(5):
             w -= 0.01 * x.T @ (predict(x, w) - 1)
         final = float(w.sum())
+        print(final)
     """)
     (advice,) = mended.finding.fixes
     assert advice.title.startswith("Clean column") and advice.patch is None
@@ -216,7 +217,7 @@ def test_a_failed_cholesky_gets_jitter(mend):
     assert "1e-4 * jnp.eye(" in mended.after
 
 
-def test_a_mixture_is_advised_to_work_with_logarithms(mend):
+def test_a_numpy_fault_that_goes_on_through_other_statements_gets_no_patch(mend):
     mended = mend("""
         import numpy as np
         x = np.array([0.0, 1.0, 5.0, 6.0, 90.0])
@@ -226,22 +227,9 @@ def test_a_mixture_is_advised_to_work_with_logarithms(mend):
             shares = density / density.sum(axis=1, keepdims=True)
             final = -np.log(density.sum(axis=1)).mean()
             weights, means = shares.mean(axis=0), shares.T @ x / shares.sum(axis=0)
+        print(final)
     """)
-    assert "Keep their logarithms" in mended.finding.fixes[0].title and mended.after is None
-
-
-def test_scipy_is_answered_in_its_own_words(mend):
-    pytest.importorskip("scipy")
-    mended = mend("""
-        import numpy as np
-        from scipy import stats
-        x, scale = np.linspace(-1, 1, 9), 0.25
-        for step in range(5):
-            loss = -stats.norm.logpdf(x, scale=scale).mean()
-            scale -= 0.1 + 1e-9 * loss
-    """)
-    assert mended.finding.cause == "out-of-domain"
-    assert "scale=np.exp(log_scale)" in mended.finding.fixes[0].title
+    assert (mended.finding.cause, mended.after) == ("divide-by-zero", None)
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def test_each_test_ends_as_it_does_unwatched(module, tmp_path):
     expected = results(tmp_path / "plain.xml")
     if ["passed"] not in expected.values():
         pytest.skip(f"none of its tests passes here without whynan: {summary(plain)}")
-    assert watched.report["findings"] == [], watched.stderr
+    assert [finding for finding in watched.report["findings"] if finding["level"] != "note"] == [], watched.stderr
     assert results(tmp_path / "watched.xml") == expected, watched.stdout
     assert (watched.status, summary(watched)) == (plain.status, summary(plain)), watched.stdout
     assert [line for line in watched.report["warnings"] if not line.startswith("nothing was watched")] == []

@@ -48,7 +48,8 @@ def test_what_is_exempt_runs_to_its_end_and_the_rest_is_still_watched(name, tmp_
     write_script(tmp_path, f"[tool.whynan]\n{setting}", "pyproject.toml")
     ran = watch_script(tmp_path, code)
     assert (ran.error, ran.findings, ran.stdout) == (None, [], "nan\n")
-    assert [finding.cause for finding in watch_script(tmp_path, code + AFTERWARDS).findings] == ["out-of-domain"]
+    ran = watch_script(tmp_path, code + AFTERWARDS)
+    assert [finding.cause for finding in ran.findings] == ["out-of-domain"], ran
 
 
 @pytest.mark.parametrize("ending", ["fit(0.0), '# whynan: ignore'", "# whynan: ignore\nfit(0.0)"])

@@ -100,11 +100,9 @@ def test_the_cells_own_errors_pass_through(outputs):
     assert "notebook.py" not in "".join(outputs["own error"][0].traceback)
 
 
-def test_an_unnoticed_evaluation_fails_the_cell_at_its_end(outputs):
-    *shown, error = outputs["evaluation"]
-    assert "went on" in "".join(output.get("text", "") for output in shown)
-    assert sum("data" in output for output in shown) == 1
-    assert error.ename == "NonFiniteError" and "[log-of-zero]" in error.traceback[0]
+def test_a_nan_in_an_evaluation_gets_a_note_and_does_not_fail_the_cell(outputs):
+    text = "".join(output.text for output in outputs["evaluation"])
+    assert "went on" in text and text.count("whynan: note: ") == 1
 
 
 def test_it_says_when_nothing_was_watched(outputs):

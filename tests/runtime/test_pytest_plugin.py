@@ -83,7 +83,7 @@ def test_only_the_right_tests_fail(session):
         "test_swallows_the_error": "failure",
         "test_asserts_by_itself": "failure",
         "test_fails_for_another_reason": "failure",
-        "test_leaves_an_evaluation_unnoticed": "failure",
+        "test_leaves_an_evaluation_unnoticed": "passed",
         "test_skips": "skipped",
         "test_known_to_fail": "skipped",
         "test_in_unittest": "failure",

@@ -4,6 +4,7 @@ import numpy as np
 
 import whynan
 from whynan.launch.replaying import replay
+from whynan.reports.storage import to_json
 
 
 def assert_holds(folder, cause, batch, weights):
@@ -13,5 +14,5 @@ def assert_holds(folder, cause, batch, weights):
     for expected, stored in ((batch, capsule.batch), (weights, capsule.weights)):
         assert any(np.array_equal(expected, array, equal_nan=True) for array in stored.values()), list(stored)
     report = replay(folder)
-    assert report.findings == [capsule.finding]
+    assert to_json(report.findings) == [to_json(capsule.finding)]  # in which NaN equals NaN
     assert "the saved one" in report.warnings[0]

@@ -14,7 +14,7 @@ def check_script(folder, code, steps=3, **options):
     session = Session(Options(check_steps=steps, **options), lambda report: None, exits=False)
 
     def end():
-        session.tally.ending = True
+        session.is_ending = True
         sys.exit()
 
     session.checker, watcher = Checker(session, end), Watcher(session)

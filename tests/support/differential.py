@@ -114,7 +114,7 @@ def _effects(outcome, given, folder):
     stderr = outcome.stderr.replace("\r", "\n")
     for pattern in (_OWN_LINE, _OWN_PARAGRAPH, _PROGRESS_BAR, _TIME_AND_THREAD):
         stderr = pattern.sub("", stderr)
-    effects.update(("stderr", line) for line in stderr.splitlines() if line.strip())
+    effects.update(("stderr", line.rstrip()) for line in stderr.splitlines() if line.strip())
     for path in folder.rglob("*"):
         name = path.relative_to(folder)
         if not set(name.parts).intersection(_NOT_THE_PROGRAMS):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -36,31 +35,39 @@ def find_carriers(trace: Trace, loss: float, usual_loss: float) -> Carriers | No
     Where the loss comes out of a call that the trace leaves out, it is enough that they stand out in the data.
     """
     losses, size = [symptom.value for symptom in trace.symptoms if symptom.kind == "loss"], trace.batch_size
-    batched = [value for value in ancestors(losses) if value.shape[:1] == (size,) and not _is_state(value)]
-    data = [value for value in (*batched, *trace.batch) if value.shape[:1] == (size,) and _is_cut_from_data(value)]
-    outputs = [value for value in batched if value.source and value.source.role == "output"]
-    looked_at = {*data, *outputs, *itertools.islice(batched, _NEAR_THE_LOSS)}
-    sizes: dict[Value, Array] = {}
-
-    def measure(value: Value, tensor: Tensor) -> None:
-        if value in looked_at and is_float(value.dtype) and all(value.shape):
-            magnitudes = np.abs(ordinary(tensor.numpy())).astype(np.float64).reshape(value.shape[0], -1)
-            sizes[value] = np.nan_to_num(magnitudes, posinf=0.0).max(axis=1)
-
-    trace.run(measure)
-    odd = [value for value in sizes if 0 < _outliers(sizes[value]).size <= max(len(sizes[value]) // 4, 1)]
-    if not odd or not size or size < 3:
+    if not size or size < 3:
         return None
-    value = max(odd, key=lambda value: (value in data, sizes[value].max() / (np.median(sizes[value]) or 1.0)))
+    batched = [value for value in ancestors(losses) if value.shape[:1] == (size,) and not _is_state(value)]
+    data = {value for value in (*batched, *trace.batch) if value.shape[:1] == (size,) and _is_cut_from_data(value)}
+    outputs = {value for value in batched if value.source and value.source.role == "output"}
+    sizes = _odd_sizes(trace, {*data, *outputs, *batched[:_NEAR_THE_LOSS]})
+    if not sizes:
+        return None
+    value = max(sizes, key=lambda value: (value in data, sizes[value].max() / (np.median(sizes[value]) or 1.0)))
     samples, middle = _outliers(sizes[value]), int(np.argsort(sizes[value])[size // 2])
     carriers = Carriers(samples.tolist(), float(sizes[value].max()), float(sizes[value][middle]), value in data, None)
     if not batched:
         return carriers
-    replaced = {*data, *outputs}
+    replaced = {*data, *outputs, value}
     with_them = _loss_without(trace, replaced, losses, samples[:0], middle)
     carriers.loss_without = _loss_without(trace, replaced, losses, samples, middle)
     is_faithful = math.isclose(with_them, loss, rel_tol=0.05)  # the program may have changed a tensor since
     return carriers if is_faithful and loss - carriers.loss_without > _MOST_OF_THE_SPIKE * (loss - usual_loss) else None
+
+
+def _odd_sizes(trace: Trace, values: set[Value]) -> dict[Value, Array]:
+    """Each sample's largest magnitude, for those of the values in which a few samples stand out."""
+    found: dict[Value, Array] = {}
+
+    def measure(value: Value, tensor: Tensor) -> None:
+        if value in values and is_float(value.dtype) and all(value.shape):
+            magnitudes = np.abs(ordinary(tensor.numpy())).astype(np.float64).reshape(value.shape[0], -1)
+            sizes = np.nan_to_num(magnitudes, posinf=0.0).max(axis=1)
+            if 0 < _outliers(sizes).size <= max(len(sizes) // 4, 1):
+                found[value] = sizes
+
+    trace.run(measure)
+    return found
 
 
 def _outliers(sizes: Array) -> Array:

@@ -158,7 +158,6 @@ CAUSE = Cause(
     library_advice=[
         libraries.POSITIVE_SCALE,
         libraries.POSITIVE_CONCENTRATION,
-        libraries.SCIPY_SCALE,
         libraries.KL_OF_LOGARITHMS,
     ],
 )

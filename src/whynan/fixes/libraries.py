@@ -48,11 +48,6 @@ POSITIVE_CONCENTRATION = LibraryAdvice(
     "`concentration` and `rate` must satisfy `constraints.positive`, and the value must lie strictly inside the "
     "distribution's `support`. Pass `F.softplus(value) + 1e-6` for a parameter that is learned",
 )
-SCIPY_SCALE = LibraryAdvice(
-    r"\b(log)?(pdf|pmf|cdf|sf)\b",
-    "SciPy's distributions answer with NaN unless `scale` and the shape parameters are positive. Optimise the "
-    "logarithm and pass `scale=np.exp(log_scale)`, or give `scipy.optimize.minimize` `bounds`",
-)
 KL_OF_PROBABILITIES = LibraryAdvice(
     r"xlogy.*(kl_div|KLDivLoss)",
     "Give `kl_div` the target's log-probabilities, with `log_target=True`",

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from whynan.model.finding import LEVELS, Alert, Coverage, Finding, Hazard, Report
 
 
 def merge(reports: Sequence[Report]) -> Report:
+    def each(name: str) -> list[Any]:
+        return [value for report in reports if (value := getattr(report, name)) is not None]
+
+    def joined(name: str) -> list[Any]:
+        return list(itertools.chain(*each(name)))
+
     actions: Counter[str] = Counter()
     for report in reports:
         actions |= Counter(report.actions)  # ranks act together, so their counts do not add up
-    statuses = [report.exit_status for report in reports if report.exit_status is not None]
     return Report(
-        steps=max((report.steps for report in reports), default=0),
-        findings=_merge_findings([finding for report in reports for finding in report.findings]),
-        watched=list(dict.fromkeys(name for report in reports for name in report.watched)),
-        stopped=any(report.stopped for report in reports),
-        failed=any(report.failed for report in reports),
-        unwatched=list(dict.fromkeys(name for report in reports for name in report.unwatched)),
-        alerts=_merge_alerts([alert for report in reports for alert in report.alerts]),
-        hazards=_merge_hazards([hazard for report in reports for hazard in report.hazards]),
-        coverage=_merge_coverage([report.coverage for report in reports if report.coverage]),
+        steps=max(each("steps"), default=0),
+        findings=_merge_findings(joined("findings")),
+        watched=list(dict.fromkeys(joined("watched"))),
+        stopped=any(each("stopped")),
+        failed=any(each("failed")),
+        unwatched=list(dict.fromkeys(joined("unwatched"))),
+        alerts=_merge_alerts(joined("alerts")),
+        hazards=_merge_hazards(joined("hazards")),
+        coverage=_merge_coverage(each("coverage")),
         actions=dict(actions),
-        warnings=list(dict.fromkeys(warning for report in reports for warning in report.warnings)),
-        loss=next((report.loss for report in reports if report.loss is not None), None),
-        command=next((report.command for report in reports if report.command), []),
-        exit_status=max(statuses, key=abs, default=None),
+        warnings=list(dict.fromkeys(joined("warnings"))),
+        loss=next(iter(each("loss")), None),
+        command=next(filter(None, each("command")), []),
+        exit_status=max(each("exit_status"), key=abs, default=None),
     )
 
 
@@ -63,7 +70,7 @@ def _merge_findings(findings: list[Finding]) -> list[Finding]:
         if not finding.is_explained and finding.op is None and finding.rank is not None and finding.step in explained:
             echoes.append(finding)
         else:
-            by_origin.setdefault((finding.cause, finding.op, finding.location), []).append(finding)
+            by_origin.setdefault(finding.origin, []).append(finding)
     combined = [_combine(same, echoes) for same in by_origin.values()]
     return sorted(combined, key=lambda finding: LEVELS.index(finding.level))
 

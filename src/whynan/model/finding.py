@@ -163,7 +163,9 @@ class Finding:
 
     @property
     def origin(self) -> Hashable:
-        """Equal for findings that are one and the same fault."""
+        """Equal for findings that are one and the same fault. A run that is blowing up overflows in op after op."""
+        if self.trend and self.trend.onset is not None:
+            return self.cause
         return self.cause, self.op, self.location
 
     @property

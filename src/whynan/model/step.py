@@ -61,6 +61,9 @@ class Step:
     # Given where `trace` calls the program's Python or replays a PyTorch model, which a run that goes on forbids.
     # It builds as much of the step as can be had without that.
     passive_trace: Callable[[], Trace] | None = None
+    # Copies the weights, for a diagnosis that must wait. In the block that it returns they are in place again, if
+    # that gives True. It returns None if they are too large.
+    copy_weights: Callable[[], AbstractContextManager[bool] | None] | None = None
     non_finite: Collection[Part] = frozenset[Part]({"loss"})  # what was seen to be
     state: State = State(WeightState.INTACT)  # noqa: RUF009  (it is frozen)
     started_spoiled: bool = False  # the weights were not finite when the step began

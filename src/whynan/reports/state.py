@@ -9,7 +9,7 @@ from whynan.model.step import Action
 _STOPPED = {
     WeightState.INTACT: "stopped before the update; the weights {sound}",
     WeightState.PARTLY_UPDATED: "stopped part of the way through the update; only some of the weights have had it",
-    WeightState.SPOILED: "stopped right after the update. It cannot be undone, so do not save these weights",
+    WeightState.SPOILED: "stopped after the update. It cannot be undone, so do not save these weights",
     WeightState.RESTORED: "the update was undone; the weights {sound}",
     WeightState.UNKNOWN: "stopped; whynan cannot tell whether the weights are sound",
 }

@@ -16,6 +16,7 @@ from rich.text import Text
 
 from whynan.model.finding import Alert, Finding, Fix, Hazard, Hop, Location, Report, Trend
 from whynan.reports.closing import closing_lines
+from whynan.reports.private import mask
 from whynan.reports.records import describe_counters, describe_records
 from whynan.reports.text import printable
 
@@ -122,7 +123,7 @@ class _Screen:
             return
         bar = (f"{self.margin} | ", _GUTTER)
         yield _text((bar[0].rstrip(), _GUTTER))
-        rows = location.source.replace("\t", " ").split("\n")
+        rows = mask(location.source).replace("\t", " ").split("\n")  # before a secret is cut from its name
         room = self.width - len(bar[0])
         for offset, row in enumerate(rows):
             last = offset == len(rows) - 1

@@ -124,8 +124,9 @@ def _add_samples(alert: Alert, spike: Spike, build: Callable[[], Trace], provena
     with unnoticed():
         try:
             trace = build()
-            loss = next((symptom.value.producer for symptom in trace.symptoms if symptom.kind == "loss"), None)
-            alert.location = (loss and loss.location) or alert.location
+            loss = next((symptom.value for symptom in trace.symptoms if symptom.kind == "loss"), None)
+            if loss and loss.producer and loss.producer.location:
+                alert.location = loss.producer.location
             carriers = find_carriers(trace, spike.value, spike.usual) if loss and spike.kind == "loss-spike" else None
             alert.records = provenance.records_in(trace, carriers.samples) if carriers else []
         except (ReplayError, MemoryError):

@@ -30,8 +30,12 @@ class Events:
         self._passed = PassedSteps(run, diagnoser, self._findings)
         self._overflow: Step | None = None  # the latest step that a loss scaler skipped, until one succeeds
         self._inherited: list[object] = []
-        self.has_let_through = False  # a non-finite value was allowed to reach the weights
-        self._spoiled_by: Finding | None = None  # its finding, unless it was exempt
+        self._spoiled_by: Finding | None = None  # the finding of the value that was let through, unless it was exempt
+
+    @property
+    def has_let_through(self) -> bool:
+        """Whether a non-finite value was allowed to reach the weights."""
+        return self._passed.has_let_through
 
     def step_done(self, stats: StepStats, *, updates: int | None = None, sampled: bool = False) -> None:
         """Count one sound update. An adapter that does not see each of them gives the number of `updates` so far.
@@ -63,7 +67,7 @@ class Events:
             step.finding = self._spoiled_by
         action = self._handle(Event.UPDATE, step)
         if action is Action.IGNORE:
-            self.has_let_through, self._spoiled_by = True, None
+            self._passed.has_let_through, self._spoiled_by = True, None
         return action
 
     def lets_pass(self, step: Step) -> bool:
@@ -160,7 +164,7 @@ class Events:
             return action
         outcome = cast("Policy", action.value)
         finding = self._findings.add(finding, "warning", outcome)
-        self.has_let_through, self._spoiled_by = action is Action.CONTINUE, finding
+        self._passed.has_let_through, self._spoiled_by = action is Action.CONTINUE, finding
         run.report.actions[outcome] = run.report.actions.get(outcome, 0) + 1
         if finding.count == 1:
             run.flush()

@@ -7,9 +7,12 @@ gets a provisional finding, and is kept until the program has ended.
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from whynan import causes
 from whynan.model.finding import UNKNOWN, Finding, Level
+from whynan.model.state import WeightState
 from whynan.model.step import Step
 from whynan.reports.state import after_passing
 from whynan.runtime import exemptions
@@ -31,12 +34,18 @@ class _Place:
     finding: Finding | None = None  # of the latest step that was diagnosed; None for a false alarm
     last_seen: int = 0  # the count of updates then
     waiting: Step | None = None  # the latest step, while the finding is provisional
+    first: tuple[Step, AbstractContextManager[bool]] | None = None  # the first such step, and its weights
+
+
+def _may_be_of_spoiled_weights(finding: Finding) -> bool:
+    return not finding.is_explained or causes.named(finding.cause).spoils_weights
 
 
 class PassedSteps:
     def __init__(self, run: WatchedRun, diagnoser: Diagnoser, findings: Findings) -> None:
         self._run, self._diagnoser, self._findings = run, diagnoser, findings
         self._places: dict[Hashable, _Place] = {}
+        self.has_let_through = False  # the user has allowed a non-finite value to reach the weights
 
     def add(self, event: Event, step: Step, level: Level) -> None:
         """Count the step, and diagnose it if it is among the first few at its place.
@@ -55,21 +64,29 @@ class PassedSteps:
             if place.finding.records:
                 place.finding.set_note("the records are those of", "only some of these steps.")
         if place.finding and place.finding.provisional:
+            if place.waiting is None and step.copy_weights:
+                with self._run.guard("copying the weights"):
+                    weights = step.copy_weights()
+                    place.first = (step, weights) if weights else None
             place.waiting = step
         if place.times == 1:
             self._run.flush()
 
     def _diagnose(self, event: Event, step: Step, level: Level, is_new: bool) -> Finding | None:
         run = self._run
-        finding = self._diagnoser.passively(step, with_fixes=is_new and self._is_shown_in_full(level))
+        wants_fixes = is_new and (self._is_shown_in_full(level) or run.is_ending)
+        finding = self._diagnoser.passively(step, with_fixes=wants_fixes)
         if finding is None or exemptions.covers_finding(finding, run.options):
+            return None
+        if self.has_let_through and level == "note" and _may_be_of_spoiled_weights(finding):
             return None
         if not finding.is_explained:
             finding.label = None  # it would stand at the line where the value was only seen
         wants_more = not finding.is_explained or self._is_shown_in_full(level)
         finding.provisional = step.passive_trace is not None and wants_more and run.sees_the_end
         finding.weights = step.state.weights
-        if event is not Event.MISUSE and not step.state.holds_the_value:
+        is_sound = step.state.weights is not WeightState.UNKNOWN and not step.state.holds_the_value
+        if is_sound and event is not Event.MISUSE:
             finding.state = after_passing(made_update=event is Event.UPDATE)
         if step.passive_trace and not finding.is_explained and not run.sees_the_end:
             finding.notes.append(
@@ -93,12 +110,12 @@ class PassedSteps:
                 and finding.cause in (UNKNOWN, error.cause)
             ):
                 self._findings.remove(finding)
-                place.finding = place.waiting = None
+                place.finding = place.waiting = place.first = None
 
     def abandon(self) -> None:
         """Let the provisional findings stand. After a stop, the weights may be unfit to run a step with."""
         for place in self._places.values():
-            place.waiting = None
+            place.waiting = place.first = None
 
     def complete(self) -> None:
         """Diagnose in full what had to wait. The program has ended, so its model may be called again."""
@@ -106,22 +123,30 @@ class PassedSteps:
             step, early, place.waiting = place.waiting, place.finding, None
             if step and early and early.provisional:
                 early.provisional = False
-                self._complete(early, step)
+                if not self._complete_with_its_weights(early, place):
+                    self._complete(early, step, updates_since=self._run.steps - (step.number or 0))
 
-    def _complete(self, early: Finding, step: Step) -> None:
+    def _complete_with_its_weights(self, early: Finding, place: _Place) -> bool:
+        if place.first is None:
+            return False
+        (step, weights), place.first = place.first, None
+        with weights as are_in_place:
+            return are_in_place and self._complete(early, step, updates_since=0)
+
+    def _complete(self, early: Finding, step: Step, updates_since: int) -> bool:
+        """Put the full diagnosis in the place of the early one. Returns whether it has explained the step."""
         run = self._run
         late = self._diagnoser.in_full(step)
         if late is None or not late.is_explained:
-            return
-        updates_since = run.steps - (step.number or 0)
+            return False
         if updates_since and early.is_explained:  # the early diagnosis has the step's own numbers
             early.fixes = late.fixes if late.origin == early.origin else early.fixes
-            return
+            return True
         self._findings.remove(early)
         with run.guard("following the value back"):
             run.provenance.before_report(late)
         if exemptions.covers_finding(late, run.options):
-            return
+            return True
         if updates_since:
             late.notes.append(f"it was diagnosed once the program had ended, with the weights of step {run.steps}.")
         records, late.records = late.records, early.records
@@ -130,3 +155,4 @@ class PassedSteps:
             late.step = early.step
         late.state, late.weights, late.counters = early.state, early.weights, early.counters
         self._findings.add(late, early.level, "continue", early.count)
+        return True

@@ -1,5 +1,6 @@
 """Each fault is planted in one batch. Set WHYNAN_EVERY_STYLE=1 to try every fault in every style."""
 
+import contextlib
 import itertools
 import os
 
@@ -251,6 +252,7 @@ def gradient_penalty(p, x):
     return jnp.mean((lengths - 1) ** 2)
 
 
+FINITE_GRADIENTS = ("masked_mean", "half_precision_matmul", "cross_entropy_of_nothing", "logsumexp_of_nothing")
 if os.environ.get("WHYNAN_EVERY_STYLE"):
     PAIRS = list(itertools.product(FAULTS, STYLES))
 else:
@@ -261,9 +263,10 @@ else:
 @pytest.mark.parametrize(("name", "style"), PAIRS)
 def test_names_the_cause_the_line_and_the_step(name, style):
     loss_fn, cause, phase, data = FAULTS[name]
-    with pytest.raises(whynan.NonFiniteError) as raised, whynan.watch():
+    with contextlib.suppress(whynan.NonFiniteError), whynan.watch() as run:
         STYLES[style](loss_fn, data, optax.sgd(1e-3, momentum=0.5))
-    finding = raised.value.finding
+    finding = run.findings[0]
+    assert finding.level == ("warning" if name in FINITE_GRADIENTS else "error")
     if name.startswith("custom") and style == "grad_of_jit":  # JAX gives the rule's equations the call's frames
         assert (finding.cause, finding.phase, finding.location.function) == ("singular-gradient", phase, name)
         return

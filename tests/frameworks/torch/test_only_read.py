@@ -298,3 +298,19 @@ def test_packed_fp4_is_never_cast():
     with whynan.watch() as run:
         torch.ones(4, 4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2).clone()
     assert run._report.warnings == []
+
+
+def test_a_step_that_waits_is_diagnosed_with_its_own_weights_and_leaves_the_final_ones(tmp_path, to_the_end):
+    body = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.scale = nn.Parameter(torch.tensor(-1.0))
+            def forward(self):
+                return self.scale.detach().log() + (self.scale - 2) ** 2  # here
+        net = Net()
+        fit(lambda i: net(), net, torch.optim.SGD(net.parameters(), 0.25))
+    """
+    watched = watch_script(tmp_path, program(body))
+    assert (watched.finding.level, watched.finding.title) == ("warning", "log(-1) made the loss NaN")
+    assert watched.line.endswith("# here") and watched.variables["net"].scale.item() == 2 - 3 / 2**6

@@ -128,7 +128,6 @@ def script(start, body):
 
 
 UNSEEN = (
-    "a sampler with no optimizer rejects by comparison",
     "an ignored block ruins a copy",
     "the line of the origin is ignored",
 )

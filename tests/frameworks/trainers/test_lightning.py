@@ -155,7 +155,7 @@ def test_a_stop_is_logged_and_leaves_no_hook(tmp_path, tensorboard):
     assert watcher.active is None
 
 
-def test_the_callback_fails_an_unnoticed_validation_at_its_end_unless_the_table_exempts_it(tmp_path):
+def test_the_callback_notes_a_nan_in_a_validation_unless_the_table_exempts_it(tmp_path):
     ending = """
         class Progress(L.Callback):
             def on_validation_batch_end(self, *args):
@@ -163,9 +163,10 @@ def test_the_callback_fails_an_unnoticed_validation_at_its_end_unless_the_table_
         make(callbacks=[whynan.lightning.Callback(), Progress()]).validate(Model(), loader(), verbose=False)
     """
     ran = run_script(tmp_path, program(ZERO_COUNT, ending))
-    assert (ran.error.finding.cause, ran.stdout.count("batch"), watcher.active) == ("log-of-zero", 8, None)
+    assert (ran.error, ran.stdout.count("batch"), watcher.active) == (None, 8, None)
+    assert "whynan: note: log(0)" in ran.stderr
     (tmp_path / "pyproject.toml").write_text('[tool.whynan]\nignore-causes = ["log-of-zero"]')
-    assert run_script(tmp_path, program(ZERO_COUNT, ending)).error is None
+    assert "whynan: " not in run_script(tmp_path, program(ZERO_COUNT, ending)).stderr
 
 
 def test_a_healthy_fit_logs_nothing(tmp_path, tensorboard):

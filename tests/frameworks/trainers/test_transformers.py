@@ -83,9 +83,9 @@ def test_a_deep_fault_is_named_by_module_and_skipped(style, tmp_path):
     assert abs(sum(watched.variables["weights"])) < 1000
 
 
-def test_a_loss_that_the_trainers_log_would_hide_stops_the_run(tmp_path):
+def test_a_loss_that_the_trainers_log_would_hide_gets_a_warning(tmp_path):
     watched = watch_script(tmp_path, program(NO_LABELS, "train(Weighted)"))
-    assert isinstance(watched.error, NonFiniteError)
+    assert (watched.error, watched.finding.level) == (None, "warning")
     assert watched.finding.cause in ("divide-by-zero", "empty-reduction")
     assert (watched.finding.step, watched.line) == (5, "loss = each.sum() / (labels >= 0).sum()")
 
@@ -102,7 +102,7 @@ def test_a_loss_that_the_trainers_log_would_hide_stops_the_run(tmp_path):
         ("model.half()\n", "train(optim='adamw_torch')", "optimizer-epsilon"),
     ],
 )  # fmt: skip
-def test_other_ways_to_fail(fault, call, cause, tmp_path):
+def test_other_ways_to_fail(fault, call, cause, tmp_path, to_the_end):
     assert watch_script(tmp_path, program(fault, call)).finding.cause in cause.split()
 
 
@@ -117,13 +117,13 @@ def test_the_callback_logs_to_what_the_trainer_reports_to(tmp_path, tensorboard)
     assert watcher.active is None
 
 
-@pytest.mark.parametrize("call", ["train()", "evaluate(rows)"])
-def test_a_stop_is_logged_and_leaves_no_hook(call, tmp_path, tensorboard):
+@pytest.mark.parametrize(("call", "logged"), [("train()", "error[out-of-domain]"), ("evaluate(rows)", "note[unknown]")])
+def test_a_finding_is_logged_and_only_a_stop_raises(call, logged, tmp_path, tensorboard):
     ending = f"make(callbacks=[whynan.transformers.Callback], report_to='tensorboard').{call}"
     ran = run_script(tmp_path, program(LONG_ROW_FAILS, ending))
-    assert ran.error.finding.cause == "out-of-domain"
-    level = "warning" if "evaluate" in call else "error"  # an evaluation is not cut short
-    assert f"{level}[out-of-domain]" in tensorboard(tmp_path)["whynan/finding/text_summary"][0][1]
+    assert isinstance(ran.error, NonFiniteError) if call == "train()" else ran.error is None
+    text = tensorboard(tmp_path)["whynan/finding/text_summary"][0][1]
+    assert logged in text and "why:" not in text  # the explanation quotes the data
     assert watcher.active is None
 
 

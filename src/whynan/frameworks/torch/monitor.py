@@ -208,6 +208,8 @@ class Monitor:
         if self.updates.late.pending and kind & kinds.READS_OUT:  # it has just waited for the device
             self.updates.late.settle(wait=False)
         tape, number = recorder.tape, _non_finite_number(tensor, result)
+        if number and self.session.is_exempt:  # by the time that it would be reported, the exempt code has ended
+            return
         is_loss = tensor.numel() == 1 and has_graph(tensor)
         if kind & kinds.TESTS:
             tape.last_test = len(tape.calls), tape.calls[-1], result

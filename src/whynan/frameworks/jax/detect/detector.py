@@ -14,6 +14,7 @@ from whynan.frameworks.jax.detect.steps import Steps, old_weights
 from whynan.frameworks.jax.detect.weights import Iterations, TrainedWeights
 from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.origins import Origins
+from whynan.frameworks.jax.record.plan import Kind
 from whynan.frameworks.jax.recover import Recovery, why_it_cannot_be_skipped
 from whynan.model.finding import Finding
 from whynan.model.history import StepStats

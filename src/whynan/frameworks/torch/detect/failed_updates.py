@@ -20,7 +20,7 @@ from whynan.frameworks.torch.record.sites import locations
 from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.recover.recovery import Recovery
 from whynan.frameworks.torch.recover.saving import save_state
-from whynan.frameworks.torch.tensors import is_finite, is_trainable
+from whynan.frameworks.torch.tensors import has_nan, is_finite, is_readable, is_trainable
 from whynan.model.finding import Finding, Location
 from whynan.model.state import OtherState, State, WeightState
 from whynan.model.step import Action, Part, Step
@@ -84,6 +84,8 @@ class FailedUpdates:
         state = State(weights, tuple(name for symptom, name in _LASTING.items() if symptom in check.symptoms))
         step = self.describe(check, recording, optimizer, state=state, save=self._saver(check, optimizer))
         step.is_alone = session.rank is None or check.ranks is not None
+        if _writes_nan_again(check):
+            step.non_finite = {*step.non_finite, "new state"}
         if session.events.lets_pass(step):  # so no rank need know of another's loss
             step.location = _place_of_loss(check.tape)
             return session.events.update(step) if check.own_symptom else Action.IGNORE
@@ -244,6 +246,16 @@ class FailedUpdates:
             step.state, step.recover = State(WeightState.INTACT, ("running statistics",), detail), recover
             step.signature = lambda: recording.failure.signature()
         self._session.events.no_update(step)
+
+
+def _writes_nan_again(check: Check) -> bool:
+    """Whether a weight holds NaN already, so that even finite gradients give no finite update.
+
+    A shard is not asked, since all ranks must come to the same answer.
+    """
+    if check.symptoms != {LOSS} or (check.ranks and check.ranks.is_sharded):
+        return False
+    return any(map(has_nan, filter(is_readable, check.weights)))
 
 
 def _place_of_loss(tape: Tape) -> Location | None:

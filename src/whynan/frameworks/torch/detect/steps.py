@@ -12,6 +12,7 @@ from whynan.frameworks.torch.detect.checks import Checks
 from whynan.frameworks.torch.detect.ranks import own_rank
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.tape import Tape
+from whynan.frameworks.torch.record.weight_copies import WeightCopies
 from whynan.frameworks.torch.tensors import is_finite, is_readable
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.step import Step
@@ -50,6 +51,7 @@ class Steps:
     def __init__(self, session: Session, origins: Origins, checks: Checks) -> None:
         self._session, self._origins, self._checks = session, origins, checks
         self._announced = False
+        self._copies = WeightCopies()
         self._recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
         self.framework = "torch"  # how advice is spelled
         self.guessed: set[Hashable] = set()  # the origins that were found behind a collective that had to be guessed
@@ -74,6 +76,7 @@ class Steps:
             return failure.trace()
 
         facts = {"refine": self._note_guesses, "trace": trace, "passive_trace": recording.passive_trace} | facts
+        facts["copy_weights"] = functools.partial(self._copies.take, recording.tape)
         return Step(framework=self.framework, number=recording.tape.step, symptom=symptom, **facts)
 
     def mark_reported(self, tape: Tape) -> None:
