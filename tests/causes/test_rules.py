@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from whynan import causes
-from whynan.analysis import evidence
+from whynan.analysis import evidence, upstream
 from whynan.analysis.birth import Birth
 from whynan.causes import bad_weights
 from whynan.model.trace import Op, Value
@@ -57,3 +57,15 @@ def test_spoiled_optimizer_state_is_told_from_plain_facts():
     assert (finding.cause, finding.title) == ("bad-weights", "the optimizer's `exp_avg` of `head.bias` is not finite")
     assert "2 of the 10 values" in finding.why and "as they were loaded from last.pt." in finding.why
     assert finding.notes == ["1 more of the optimizer's tensors is not finite: `exp_avg_sq`."] and finding.fixes
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "sentences"),
+    [(4, 2.0, []), (2, 1e-9, ["Adding -1e-09 changed nothing in float32."])],
+)
+def test_only_a_term_that_was_lost_is_said_to_have_changed_nothing(left, right, sentences):
+    difference = birth("sub", [left], 2)
+    difference.op.inputs.append(right)
+    angle = Value((1,), "float32")
+    acos = Birth(Op("acos", [difference.value], [angle], "forward"), angle, np.array([True]), difference.arrays)
+    assert upstream.follow(acos, 0)[0] == sentences

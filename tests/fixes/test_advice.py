@@ -60,6 +60,20 @@ def test_an_epsilon_is_sized_for_the_dtype():
     assert "clamp_min(1e-4)" in titles(Finding("divide-by-zero", "", op="div", framework="torch", elements=half))[0]
 
 
+@pytest.mark.parametrize(("bounds", "is_lost"), [([0.0, 1.0], False), ([1e-60, 1.0], True)])
+def test_only_a_tiny_bound_is_said_to_be_lost_to_rounding(bounds, is_lost):
+    clamp = Op("clamp", [Value((1,), "float32"), *bounds], [], "forward")
+    (advice,) = titles(Finding("log-of-zero", "", op="log", framework="torch"), upstream=[clamp])
+    assert ("lost to rounding" in advice) == is_lost
+
+
+@pytest.mark.parametrize("cause", ["divergence", "overflow"])
+def test_large_data_is_told_to_be_standardised(cause):
+    arrays = {Value((3,), "float32", source=Source("data")): np.array([1000.0, 3000.0, np.nan])}
+    advice = titles(Finding(cause, "", op="matmul", framework="torch"), arrays=arrays)[0]
+    assert advice.startswith("Standardise the inputs") and "a mean of 2000 and a deviation of 1000" in advice
+
+
 def test_divergence_gets_numbers_from_the_steps_before_the_growth():
     trend = Trend([0, 1, 2, 3, 4], [None] * 5, [2.0, 3.0, 2.5, 1e4, 1e9], [None] * 5, [0.5] * 5, onset=2)
     rate, clip = titles(Finding("divergence", "", step=4, framework="keras", trend=trend))

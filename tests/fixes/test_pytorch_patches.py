@@ -206,6 +206,21 @@ def test_attention_in_a_library_module(mend):
     assert "key_padding_mask=padding & ~padding.all(dim=-1, keepdim=True)" in mended.after
 
 
+@needs_columns
+def test_a_product_that_overflows_under_autocast_is_taken_out_of_it(mend):
+    mended = mend("""
+        import torch
+        w, x = torch.nn.Parameter(torch.full((2, 2), 200.0)), torch.tensor([[200.0, 200.0], [0.5, 0.5]])
+        with torch.autocast("cpu", torch.float16):
+            scores = torch.matmul(x.clamp(max=200), w)
+        loss = scores.float().log().mean()
+        loss.backward()
+        torch.optim.SGD([w], lr=0.1).step()
+        final = loss.item()
+    """)
+    assert "with torch.autocast(w.device.type, enabled=False):\n        scores = " in mended.after
+
+
 def test_a_damaged_checkpoint(mend):
     mended = mend("""
         import torch

@@ -40,6 +40,9 @@ def find(script, text):
         ("é = 'ü' * log(ß)  # ñ", "ß", "_0.abs()", "é = 'ü' * log(ß.abs())  # ñ"),
         ("\ufeffy = log(b)\r\n", "b", "_0.abs()", "\ufeffy = log(b.abs())\r\n"),
         ("def f():\n\treturn(a)", "a", "g(_0)", "def f():\n\treturn(g(a))"),
+        ("if c: pass\nelif a / b: pass", "b", "_0 + 1", "if c: pass\nelif a / (b + 1): pass"),
+        ("y = a if b else c", "a", "_0 if d else 0", "y = (a if d else 0) if b else c"),
+        ("y = (a\n     .b)", "a.b", "_0.abs()", "y = (a\n     .b.abs())"),
     ],
 )
 def test_an_edit_keeps_the_text_round_it_and_the_meaning(text, target, form, wanted):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ import numpy as np
 
 from whynan.analysis.numbers import Index, broadcast_index, first, is_float, limits, peak, scalar, show_index
 from whynan.model.trace import Op, Value
+from whynan.ops.naming import name_of
 from whynan.ops.spec import Kind, OpSpec
 from whynan.ops.table import power, spec_of
 from whynan.ops.vocabulary import ELEMENTWISE
@@ -21,7 +23,6 @@ from whynan.source.syntax import expression_at
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
-_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.Mod: "mod"}
 _ROLES = {
     "div": ("the numerator", "the divisor"),
     "mod": ("the numerator", "the divisor"),
@@ -70,6 +71,11 @@ class Birth:
         return self.at(self.spec.operand) if self.op.name in ELEMENTWISE else None
 
     @property
+    def elements(self) -> list[float]:
+        """Each operand's element that went into the born one, without those that are not at hand."""
+        return [element for element in map(self.at, range(len(self.op.inputs))) if element is not None]
+
+    @property
     def result(self) -> float:
         return scalar(self.arrays[self.value][self.index])
 
@@ -95,10 +101,9 @@ class Birth:
     @property
     def adds_up(self) -> bool:
         """False if the operands at hand cannot have given the result. Then they must not be shown."""
-        function, given = _ufunc(self.op.name), [self.at(position) for position in range(len(self.op.inputs))]
-        arguments = [value for value in given if value is not None]
-        is_real = all("complex" not in value.dtype for value in (self.value, *self.op.operands))
-        if not (function and function.nin == len(given) == len(arguments) and is_real and is_float(self.value.dtype)):
+        function, arguments = _ufunc(self.op.name), self.elements
+        is_real = "float" in self.value.dtype and all("complex" not in value.dtype for value in self.op.operands)
+        if not (function and function.nin == len(self.op.inputs) == len(arguments) and is_real):
             return True
         facts = limits(self.value.dtype)
         room, tiny, result = float(facts.max), float(facts.smallest_normal), self.result
@@ -116,8 +121,10 @@ class Birth:
     def exact(self) -> Array | None:
         """The born elements as float64 gives them, if they are all finite there."""
         exact = self.reference()
-        is_sound = exact is not None and exact.shape == self.born.shape and np.isfinite(exact[self.born]).all()
-        return exact[self.born] if exact is not None and is_sound else None
+        if exact is None or exact.shape != self.born.shape:
+            return None
+        elements = exact[self.born]
+        return elements if np.isfinite(elements).all() else None
 
     def array(self, position: int) -> Array | None:
         if position >= len(self.op.inputs):
@@ -150,8 +157,10 @@ class Birth:
 
 
 def _ufunc(name: str) -> np.ufunc | None:
-    spellings = (name, f"arc{name[1:]}", *spec_of(name).synonyms) if name in ELEMENTWISE and name != "mod" else ()
-    found = (getattr(np, spelling, None) for spelling in spellings if spelling[:3] != "arc" or name[0] == "a")
+    """NumPy's function for an elementwise op, if it has one. Frameworks differ on the sign of `mod`."""
+    if name not in ELEMENTWISE or name == "mod":
+        return None
+    found = (getattr(np, spelling, None) for spelling in (name, re.sub("^a", "arc", name), *spec_of(name).synonyms))
     return next((function for function in found if isinstance(function, np.ufunc)), None)
 
 
@@ -166,27 +175,21 @@ def place(op: Op, beside: Op | None = None) -> str:
 
 def written_operands(op: Op) -> list[str]:
     """The source text of each operand, if the underlined expression is this very op; otherwise nothing."""
-    if op.name not in ELEMENTWISE or op.forward:
+    expression = expression_at(op.location)
+    if op.name not in ELEMENTWISE or op.forward or name_of(expression) != op.name:
         return []
-    nodes = _operand_syntax(op)
+    match expression:
+        case ast.BinOp(left, _, right) | ast.AugAssign(left, _, right):
+            nodes = [left, right]
+        case ast.Call(ast.Attribute(owner), arguments) if len(arguments) < len(op.inputs):
+            nodes = [owner, *arguments]
+        case ast.Call(args=arguments):
+            nodes = arguments
+        case _:
+            return []
     texts = [ast.unparse(operand) for operand in nodes]
     if len(texts) != len(op.inputs) or any(len(text) > _MAX_NAME for text in texts):
         return []
     if op.name in ("add", "mul") and isinstance(nodes[0], ast.Constant) and isinstance(op.inputs[0], Value):
         texts.reverse()  # `2 * x` runs as `x * 2`
     return texts
-
-
-def _operand_syntax(op: Op) -> list[ast.expr]:
-    """The operands of the underlined expression, if it spells the op as an operator, a function or a method."""
-    match expression_at(op.location):
-        case ast.BinOp(left, operator, right) | ast.AugAssign(left, operator, right):
-            return [left, right] if _OPERATORS.get(type(operator)) == op.name else []
-        case ast.Call(ast.Attribute(owner, called), arguments) if len(arguments) < len(op.inputs):
-            nodes = [owner, *arguments]
-        case ast.Call(ast.Attribute(attr=called) | ast.Name(called), arguments):
-            nodes = arguments
-        case _:
-            return []
-    # `arccos`, `log_`, `divide` and `power` are other spellings of acos, log, div and pow.
-    return nodes if called.replace("arc", "a").rstrip("_") in (op.name, f"{op.name}ide", f"{op.name}er") else []

@@ -20,12 +20,13 @@ class _Deadline:
         self._start = self._said_at = time.monotonic()
         self._runs = 0
 
-    def allows_another_run(self) -> bool:
+    def check(self) -> None:
         now, self._runs = time.monotonic(), self._runs + 1
         if now - self._said_at > _QUIET_S:
             self._said_at = now
             self._say(f"{self._runs} runs of the step in {now - self._start:.0f} s, of at most {self._seconds:g} s")
-        return now - self._start < self._seconds
+        if now - self._start >= self._seconds:
+            raise OutOfTime
 
 
 _current: ContextVar[_Deadline | None] = ContextVar("deadline", default=None)
@@ -40,7 +41,10 @@ def limited(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
         _current.reset(token)
 
 
-def allows_another_run() -> bool:
-    """Asked between runs only: a run that was cut short would look like one in which the fault did not come back."""
-    deadline = _current.get()
-    return deadline is None or deadline.allows_another_run()
+def check() -> None:
+    """Raise `OutOfTime` if there is no time for another run of the step.
+
+    Call it between runs only: a run that was cut short would look like one in which the fault did not come back.
+    """
+    if deadline := _current.get():
+        deadline.check()

@@ -12,8 +12,8 @@ import numpy as np
 from whynan.analysis import evidence, outside, upstream
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.blame import find_guilty
-from whynan.analysis.graph import Readers, ancestors
-from whynan.analysis.numbers import Taint, is_float, ordinary, peak, scalar, show
+from whynan.analysis.graph import Readers, ancestors, makers, role_of
+from whynan.analysis.numbers import Taint, is_float, ordinary, scalar, show
 from whynan.analysis.runs import Survey, collect
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import UNKNOWN, Finding, Phase, Related
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
 _MAX_KEPT_VALUES = 40
 _MAX_KEPT_ELEMENTS = 2**25
-_UNUSUAL_INPUT = 100.0
 # How a device or a kernel refuses float64: Apple's MPS has none at all. That may cost a detail, but never the finding.
-_NO_FLOAT64 = (TypeError, ValueError, RuntimeError, MemoryError)
+# A LookupError is for a value that the run did not reach, or that was not kept.
+_NO_FLOAT64 = (TypeError, ValueError, RuntimeError, MemoryError, LookupError)
 
 
 class Draft:
@@ -48,13 +48,9 @@ class Draft:
         self.finding = Finding(UNKNOWN, "", step=trace.step, framework=trace.framework, notes=list(trace.notes))
         self.diagnosis = Diagnosis(self.finding, trace, self.blame.value, arrays=self.arrays)
 
-    def input_scale(self) -> float | None:
-        """The largest magnitude in the data, if that is far from what networks expect."""
-        largest = max((peak(self.arrays[value]) for value in self._data() if value in self.arrays), default=0.0)
-        return largest if largest > _UNUSUAL_INPUT else None
-
     def _data(self) -> list[Value]:
-        sources = (value for value in self.seen.order if value.source and value.source.role == "data")
+        """The first few inputs, from which the advice tells whether the data needs scaling."""
+        sources = (value for value in self.seen.order if role_of(value) == "data")
         return [value for value in sources if is_float(value.dtype) and 1 < math.prod(value.shape) <= 2**22][:4]
 
     def _path_from(self, value: Value) -> list[Value]:
@@ -90,16 +86,15 @@ class Draft:
 
     def way_back(self) -> Op | None:
         """The first backward op on the path."""
-        return next((v.producer for v in self.path if v.producer and v.producer.phase == "backward"), None)
+        return next((op for op in makers(self.path) if op.phase == "backward"), None)
 
-    def is_deliberate(self, value: Value) -> bool:
-        """Whether the op that made the value was given an infinity as a plain number."""
-        assert value.producer is not None
-        return any(isinstance(operand, float) and math.isinf(operand) for operand in value.producer.inputs)
+    def non_finite(self, value: Value) -> Array:
+        """A mask of the value's elements that are not finite in the step as it happened."""
+        return ~np.isfinite(self.arrays[value])
 
     def birth(self, value: Value, born: Array) -> Birth:
         """The birth of those of the `born` elements that are not finite in the step as it happened."""
-        bad = ~np.isfinite(self.arrays[value])
+        bad = self.non_finite(value)
         confirmed = born & bad if born.shape == bad.shape else bad
         return self.element_of(value, confirmed if confirmed.any() else bad)
 
@@ -137,22 +132,26 @@ class Draft:
         self.finding.operands = evidence.operands(birth)
         if reason.culprit is None:
             return reason
-        found = upstream.follow(birth, reason.culprit)
-        self.diagnosis.upstream = found.ops
+        sentences, self.diagnosis.upstream = upstream.follow(birth, reason.culprit)
         rounding = self._in_float64(birth, reason.culprit) if reason.may_be_rounding else None
-        reason.why = " ".join([reason.why, *found.sentences, *filter(None, [rounding])])
+        reason.why = " ".join(filter(None, [reason.why, *sentences, rounding]))
         return reason
 
     def _in_float64(self, birth: Birth, culprit: int) -> str | None:
         """Whether the operand's value is owed to rounding or to the mathematics."""
         operand, index, actual = birth.op.inputs[culprit], birth.index_in(culprit), birth.at(culprit)
-        if not isinstance(operand, Value) or operand.producer is None or operand.dtype == "float64":
+        if (
+            not isinstance(operand, Value)
+            or not operand.producer
+            or operand.dtype == "float64"
+            or not is_float(operand.dtype)
+        ):
             return None
-        exact = None
-        if is_float(operand.dtype):
-            with contextlib.suppress(*_NO_FLOAT64):
-                exact = collect(self.trace, [operand], precise=True).get(operand)
-        if exact is None or index is None or actual is None or exact.shape != self.arrays[operand].shape:
+        try:
+            exact = collect(self.trace, [operand], precise=True)[operand]
+        except _NO_FLOAT64:
+            return None
+        if index is None or actual is None or exact.shape != self.arrays[operand].shape:
             return None
         value = self.diagnosis.in_float64 = scalar(exact[index])
         if value == actual:
@@ -163,7 +162,7 @@ class Draft:
         """The result as its op alone gives it in float64, if the operands were kept and the framework can tell."""
         op = result.producer
         assert op is not None
-        with contextlib.suppress(LookupError, *_NO_FLOAT64):
+        with contextlib.suppress(*_NO_FLOAT64):
             if results := self.trace.reference(op, [self.arrays[value] for value in op.operands]):
                 return ordinary(results[op.outputs.index(result)])
         return None
@@ -172,14 +171,13 @@ class Draft:
         """A NaN or an infinity that was written out as a number, but into data rather than into a mask."""
         guilty, taints = self.blame.value, self.seen.taints
         for root in ancestors([guilty], taints.__contains__):
-            op, source = root.producer, root.source
-            if op:
+            if op := root.producer:
                 is_literal = op.phase == "input" and outside.has_literal(op)
             else:
                 # Data that holds nothing but 0 and -inf has been taken for a mask so far.
                 passed_over = root is not guilty or self.blame.born is None
                 roles = ("constant", "data") if passed_over else ("constant",)
-                is_literal = source is not None and source.role in roles and taints[root] is not Taint.NAN
+                is_literal = role_of(root) in roles and taints[root] is not Taint.NAN
             if is_literal and (root is guilty or taints[root] is not Taint.NAN):
                 path = self._path_from(root)
                 use = outside.first_use(path[1:])

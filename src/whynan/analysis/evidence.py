@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whynan.analysis.birth import Birth
-from whynan.analysis.graph import ancestors
+from whynan.analysis.graph import ancestors, role_of
 from whynan.analysis.numbers import Taint, every_one, is_float
 from whynan.analysis.runs import Survey
 from whynan.model.finding import Elements, Hop, Operand, Picture
@@ -79,7 +79,7 @@ def samples(trace: Trace, value: Value, born: Array) -> list[int]:
 def _is_input(value: Value) -> bool:
     if value.producer:
         return value.producer.phase == "input" or value.producer.name == "index"
-    return value.source is not None and value.source.role in ("data", "output")
+    return role_of(value) in ("data", "output")
 
 
 def image_batch(trace: Trace) -> Value | None:
@@ -87,7 +87,7 @@ def image_batch(trace: Trace) -> Value | None:
     values = (value for op in trace.ops if op.phase == "forward" for value in op.operands)
     for value in itertools.islice(values, 16):
         shape = value.shape
-        is_weight = value.source is not None and value.source.role != "data"
+        is_weight = role_of(value) not in (None, "data")
         if len(shape) == 4 and shape[0] == trace.batch_size and is_float(value.dtype) and not is_weight:
             channels_first = shape[1] in (1, 3) and min(shape[2:]) >= 8
             if channels_first or (shape[3] in (1, 3) and min(shape[1:3]) >= 8):

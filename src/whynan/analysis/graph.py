@@ -1,4 +1,4 @@
-"""Walks over a trace's values."""
+"""Walks over a trace's values, and the small questions that are asked along the way."""
 
 from __future__ import annotations
 
@@ -7,8 +7,34 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from whynan.analysis.graph_trace import reachable
-from whynan.model.trace import Op, Trace, Value
+from whynan.model.trace import Op, Role, Trace, Value
 from whynan.ops.vocabulary import MOVES
+
+_REACH = 12
+
+
+def role_of(value: Value) -> Role | None:
+    """What a value from outside the step is, such as a weight or data. None if an op made it."""
+    return value.source.role if value.source else None
+
+
+def plain_numbers(op: Op) -> list[float]:
+    """The inputs of an op that are numbers and not tensors."""
+    return [number for number in op.inputs if isinstance(number, float)]
+
+
+def makers(values: Iterable[Value]) -> list[Op]:
+    """The op that made each value, in the same order. Values from outside the step are left out."""
+    return [value.producer for value in values if value.producer]
+
+
+def unmoved(value: Value) -> Value | None:
+    """What a value was before it was moved or cast. None if it was filled with a plain number."""
+    while value.producer and value.producer.name in MOVES | {"cast"}:
+        if not value.producer.operands:
+            return None
+        value = value.producer.operands[0]
+    return value
 
 
 def ancestors(starts: Iterable[Value], through: Callable[[Value], bool] = lambda value: True) -> Iterator[Value]:
@@ -51,14 +77,13 @@ class Readers:
         return path[::-1]
 
 
-def nearest(value: Value | float, names: Collection[str], through: set[str], reach: int = 12) -> Op | None:
-    """The closest op with one of `names` that made `value`, looking back only through moves and `through`."""
-    passable = MOVES | {"cast"} | through
+def nearest(value: Value | float, names: Collection[str], through: Collection[str] = ()) -> Op | None:
+    """The closest op with one of `names` that made `value`, looking back only through moves, casts and `through`."""
     frontier = [value] if isinstance(value, Value) else []
-    for value in itertools.islice(frontier, reach):
+    for value in itertools.islice(frontier, _REACH):
         op = value.producer
         if op and op.name in names:
             return op
-        if op and op.name in passable:
+        if op and op.name in {*MOVES, "cast", *through}:
             frontier += op.operands
     return None

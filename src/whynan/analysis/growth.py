@@ -70,19 +70,20 @@ def trend(history: History, growth: Growth | None) -> Trend | None:
     entries = history.entries
     if not entries:
         return None
+
+    def column(name: str) -> list[float | None]:
+        numbers = (getattr(stats, name) for stats in entries)
+        return [None if number is None else float(number) for number in numbers]
+
     return Trend(
         steps=[stats.step for stats in entries],
-        loss=[_plain(stats.loss) for stats in entries],
-        gradient_norm=[_plain(stats.gradient_norm) for stats in entries],
-        weight_norm=[_plain(stats.weight_norm) for stats in entries],
-        learning_rate=[_plain(stats.learning_rate) for stats in entries],
+        loss=column("loss"),
+        gradient_norm=column("gradient_norm"),
+        weight_norm=column("weight_norm"),
+        learning_rate=column("learning_rate"),
         onset=growth.onset if growth else None,
         leader=growth.leader if growth else None,
     )
-
-
-def _plain(number: float | None) -> float | None:
-    return None if number is None else float(number)
 
 
 def _series(entries: list[StepStats], name: str) -> Series:

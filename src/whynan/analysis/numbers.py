@@ -104,7 +104,7 @@ def show(number: float) -> str:
     return text
 
 
-def show_index(index: Index) -> str:
+def show_index(index: tuple[Any, ...]) -> str:
     return f"[{', '.join(map(str, index))}]" if index else ""
 
 

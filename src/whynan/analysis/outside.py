@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whynan.analysis.evidence import label
+from whynan.analysis.graph import makers, plain_numbers
 from whynan.analysis.numbers import Taint, first, listed, show_index
 from whynan.model.trace import Op, Value
 from whynan.ops.vocabulary import LAYERS, MOVES
@@ -20,14 +21,19 @@ _ARITHMETIC_ON_DATA = ("mean", "var", "std", "sub", "div")
 
 def first_use(path: list[Value]) -> Op | None:
     """The first op that computes with the value, as opposed to slicing or stacking it."""
-    ops = [value.producer for value in path if value.producer]
+    ops = makers(path)
     computing = (op for op in ops if op.name not in MOVES | {"index", "cast", "where"} and op.location)
     return next(computing, ops[0] if ops else None)
 
 
 def has_literal(op: Op) -> bool:
     """Whether the op writes out a NaN or an infinity that it was given as a number."""
-    return op.name in MOVES | {"where"} and any(isinstance(x, float) and not math.isfinite(x) for x in op.inputs)
+    return op.name in MOVES | {"where"} and not all(map(math.isfinite, plain_numbers(op)))
+
+
+def has_infinity(op: Op) -> bool:
+    """Whether the op was given an infinity as a plain number, which makes that infinity deliberate."""
+    return any(map(math.isinf, plain_numbers(op)))
 
 
 def computes_as_with_data(use: Op, taint: Taint, path: list[Value]) -> bool:

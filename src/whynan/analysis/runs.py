@@ -54,8 +54,7 @@ def survey(trace: Trace) -> Survey:
 
 def run_until(trace: Trace, wanted: Collection[Value], visit: Visitor, *, precise: bool = False) -> bool:
     """Run only until every wanted value has been visited. Returns whether it got that far."""
-    if not deadline.allows_another_run():
-        raise deadline.OutOfTime
+    deadline.check()
     waiting = set(wanted)
 
     def visit_and_count(value: Value, tensor: Tensor) -> Array | None:
@@ -70,14 +69,18 @@ def run_until(trace: Trace, wanted: Collection[Value], visit: Visitor, *, precis
     return not waiting
 
 
-def collect(trace: Trace, wanted: Collection[Value], *, precise: bool = False) -> dict[Value, Array]:
-    """The contents of the wanted values, as far as the run gets."""
+def collect(
+    trace: Trace, wanted: Collection[Value], replace: Visitor = lambda *_: None, *, precise: bool = False
+) -> dict[Value, Array]:
+    """The contents of the wanted values, as far as the run gets. `replace` may change any value on the way."""
     arrays: dict[Value, Array] = {}
     wanted = set(wanted)
 
-    def visit(value: Value, tensor: Tensor) -> None:
+    def visit(value: Value, tensor: Tensor) -> Array | None:
+        replacement = replace(value, tensor)
         if value in wanted:
-            arrays[value] = ordinary(tensor.numpy())
+            arrays[value] = ordinary(tensor.numpy()) if replacement is None else replacement
+        return replacement
 
     run_until(trace, wanted, visit, precise=precise)
     return arrays

@@ -10,7 +10,7 @@ import numpy as np
 from whynan.analysis.blame import Healer, stand_in
 from whynan.analysis.graph import ancestors
 from whynan.analysis.numbers import ordinary
-from whynan.analysis.runs import Survey, run_until, survey
+from whynan.analysis.runs import collect, survey
 from whynan.model.trace import Tensor, Trace, Value
 
 if TYPE_CHECKING:
@@ -29,36 +29,24 @@ def _nearest_sound(array: Array, born: Array) -> Array:
     """NaN becomes 0, and an infinity the tensor's largest or smallest finite value, which the next op can bear."""
     sound = array[np.isfinite(array)].real
     low, high = (sound.min(), sound.max()) if sound.size else (0, 0)
-    return np.where(born, np.where(array == np.inf, high, np.where(array == -np.inf, low, 0)), array).astype(
-        array.dtype
-    )
+    return np.where(born, np.nan_to_num(array, posinf=high, neginf=low), array)
 
 
 def sanitize(trace: Trace) -> Sanitized | None:
-    """None if no replacement makes the step end finite."""
+    """Redo the step with every birth healed. None if no replacement makes it end finite."""
+
+    def heal(value: Value, tensor: Tensor) -> Array | None:
+        if value in suspects and not tensor.is_finite():
+            return healer.heal(value, ordinary(tensor.numpy()))
+        return seen.decisions.get(value)
+
     with np.errstate(all="ignore"):
-        seen = survey(trace)
+        seen, wanted = survey(trace), {symptom.value for symptom in trace.symptoms}
         failing = [symptom.value for symptom in trace.symptoms if seen.shows(symptom)]
         suspects = set(ancestors(failing, seen.taints.__contains__))
         for replace in (_nearest_sound, stand_in) if failing else ():
             healer = Healer(trace, seen, trace.symptoms, suspects, replace)
-            if arrays := _redo(trace, seen, healer, suspects):
+            arrays = collect(trace, wanted, heal)
+            if all(value in arrays and np.isfinite(arrays[value]).all() for value in wanted):
                 return Sanitized(arrays, sum(int(born.sum()) for born in healer.births.values()))
     return None
-
-
-def _redo(trace: Trace, seen: Survey, healer: Healer, suspects: set[Value]) -> dict[Value, Array] | None:
-    """Run the step with every birth healed. Returns the symptoms' values if they are all finite."""
-    wanted = {symptom.value for symptom in trace.symptoms}
-    arrays: dict[Value, Array] = {}
-
-    def visit(value: Value, tensor: Tensor) -> Array | None:
-        healed = seen.decisions.get(value)
-        if value in suspects and not tensor.is_finite():
-            healed = healer.heal(value, ordinary(tensor.numpy()))
-        if value in wanted:
-            arrays[value] = ordinary(tensor.numpy()) if healed is None else healed
-        return healed
-
-    finished = run_until(trace, wanted, visit)
-    return arrays if finished and all(np.isfinite(array).all() for array in arrays.values()) else None

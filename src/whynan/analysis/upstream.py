@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from whynan.analysis.birth import Birth, place
+from whynan.analysis.graph import role_of, unmoved
 from whynan.analysis.numbers import Index, first, limits, scalar, show
 from whynan.model.trace import Op, Value
 from whynan.ops.spec import Kind
@@ -23,44 +23,35 @@ class _Link(NamedTuple):
     """What to say about an op, if anything, and which operand's element to follow next."""
 
     sentence: str | None = None
-    onward: tuple[int, Index | None] | None = None
+    position: int = 0
+    element: Index | None = None  # None ends the search
 
 
-@dataclass
-class Upstream:
-    """How a bad operand got its value."""
-
-    sentences: list[str] = field(default_factory=list)
-    ops: list[Op] = field(default_factory=list)  # every op passed, nearest first
-
-
-def follow(birth: Birth, culprit: int) -> Upstream:
+def follow(birth: Birth, culprit: int) -> tuple[list[str], list[Op]]:
     """Say in two sentences at most how one element of the operand at `culprit` got its value.
 
     Each op on the way is put to its row of `_RULES`, which gives a sentence, the element to follow next, or both.
+    Returns the sentences, and every op that was passed, nearest first.
     """
-    found = Upstream()
+    sentences: list[str] = []
+    passed: list[Op] = []
     value, index = birth.op.inputs[culprit], birth.index_in(culprit)
-    for _ in range(_MAX_HOPS):
-        if not isinstance(value, Value) or value not in birth.arrays or index is None:
-            break
-        op = value.producer
+    while isinstance(value, Value) and value in birth.arrays and index is not None and len(passed) < _MAX_HOPS:
+        op, array = value.producer, birth.arrays[value]
         if op is None:
-            found.sentences += _outside(value, birth.arrays[value][index]) if not found.sentences else []
-            break
-        element = np.zeros(birth.arrays[value].shape, dtype=bool)
-        element[index] = True
-        point = Birth(op, value, element, birth.arrays)
+            return sentences or _outside(value, array[index]), passed
+        point = Birth(op, value, np.zeros(array.shape, dtype=bool), birth.arrays)
+        point.born[index] = True
         if not point.adds_up:
             break
-        rule = _moved if op.name in MOVES | {"index", "where", "max", "min"} else _RULES.get(op.name, _other)
-        link = rule(point, place(op, birth.op))
-        found.ops.append(op)
-        found.sentences += [link.sentence] if link.sentence else []
-        if link.onward is None or len(found.sentences) >= 2:
+        link = _RULES.get(op.name, _other)(point, place(op, birth.op))
+        passed.append(op)
+        if link.sentence:
+            sentences.append(link.sentence)
+        if link.element is None or len(sentences) == 2:
             break
-        value, index = op.inputs[link.onward[0]], link.onward[1]
-    return found
+        value, index = op.inputs[link.position], link.element
+    return sentences, passed
 
 
 def _outside(value: Value, element: object) -> list[str]:
@@ -72,22 +63,24 @@ def _outside(value: Value, element: object) -> list[str]:
 
 
 def _follow(point: Birth, position: int, sentence: str | None = None) -> _Link:
-    return _Link(sentence, (position, point.index_in(position)))
+    return _Link(sentence, position, point.index_in(position))
 
 
 def _moved(point: Birth, where: str) -> _Link:
-    """Find the operand's element that the op only moved or selected."""
-    result = point.result
-    for position in range(len(point.op.inputs)):
-        operand, array = point.op.inputs[position], point.array(position)
-        if array is None or not isinstance(operand, Value) or operand.dtype != point.value.dtype:
+    """Find the operand's element that the op only moved or selected.
+
+    It is sought at the same place in memory, then where broadcasting puts it, and then anywhere, since an element of
+    equal value has the same history.
+    """
+    for position, operand in enumerate(point.op.inputs):
+        if not isinstance(operand, Value) or operand not in point.arrays or operand.dtype != point.value.dtype:
             continue
-        if array.size == point.born.size and scalar(array.flat[int(np.argmax(point.born))]) == result:
-            return _Link(None, (position, first(point.born.reshape(array.shape))))
-        if (index := point.index_in(position)) is not None and scalar(array[index]) == result:
-            return _Link(None, (position, index))
-        if (array == result).any():  # an element of equal value has the same history
-            return _Link(None, (position, first(array == result)))
+        array = point.arrays[operand]
+        equal = array == point.arrays[point.value][point.index]
+        in_memory = first(point.born.reshape(array.shape)) if array.size == point.born.size else None
+        for index in (in_memory, point.index_in(position), first(equal)) if equal.any() else ():
+            if index is not None and equal[index]:
+                return _Link(None, position, index)
     return _Link(f"The {point.op.name}{where} put it there." if point.op.name in ("where", "fill") else None)
 
 
@@ -96,8 +89,8 @@ def _softmax(point: Birth, where: str) -> _Link:
     logits, axis = point.array(0), point.op.attrs.get("axis", -1)
     if logits is None or logits.shape != point.born.shape or not isinstance(axis, int) or point.result not in (0, 1):
         return _Link()
-    dtype, index = point.value.dtype, list(point.index)
-    logit = float(logits[point.index])
+    dtype, index = point.value.dtype, point.index
+    logit = float(logits[index])
     row = logits[tuple(slice(None) if i == axis % logits.ndim else at for i, at in enumerate(index))]
     if point.result == 1:
         return _Link(f"The softmax{where} is so sure of that class that {dtype} rounds its probability to 1.")
@@ -143,8 +136,9 @@ def _sum_of_two(point: Birth, where: str) -> _Link:
     tensors = [i for i in (0, 1) if _is_computed(point.op.inputs[i])]
     if point.result == 0:
         return _sum_is_zero(point, where, left, right, tensors)
-    if len(tensors) == 1 and point.result in (left, right) and 0 not in (left, right):
-        small = left if point.result == right else right
+    added = right if point.op.name == "add" else -right
+    if len(tensors) == 1 and point.result in (left, added) and 0 not in (left, right):
+        small = left if point.result == added else added
         return _Link(f"Adding {show(small)}{where} changed nothing in {point.value.dtype}.")
     if abs(point.result) < 1e-3 * min(abs(left), abs(right)):
         return _Link(f"It is the difference of {show(abs(left))} and a nearly equal number{where}.")
@@ -168,16 +162,15 @@ def _sum_is_zero(point: Birth, where: str, left: float, right: float, tensors: l
 
 def _is_computed(operand: Value | float) -> bool:
     """Whether the operand is more than a constant that was moved or cast."""
-    while isinstance(operand, Value) and operand.producer and operand.producer.name in MOVES | {"cast"}:
-        operand = next(iter(operand.producer.operands), 0.0)
-    return isinstance(operand, Value) and not (operand.source and operand.source.role == "constant")
+    original = unmoved(operand) if isinstance(operand, Value) else None
+    return original is not None and role_of(original) != "constant"
 
 
 def _product(point: Birth, where: str) -> _Link:
-    values = [point.at(i) for i in range(min(len(point.op.inputs), 2))]
-    known = [value for value in values if value is not None]
-    if len(known) < len(values):
+    """Follow the factor that is 0, or else the largest computed one."""
+    if len(point.elements) < len(point.op.inputs):
         return _Link()
+    known = point.elements[:2]
     if point.result == 0:
         if 0 in known:
             return _follow(point, known.index(0))
@@ -233,4 +226,5 @@ _RULES: dict[str, Callable[[Birth, str], _Link]] = {
     **dict.fromkeys(("sum", "mean", "norm", "var", "std", "prod"), _reduction),
     **dict.fromkeys(of_kind(Kind.CLIP), _clipped),
     **dict.fromkeys(LAYERS, _layer),
+    **dict.fromkeys((*MOVES, "index", "where", "max", "min"), _moved),
 }

@@ -42,11 +42,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whynan.analysis.birth import Birth, Reason
+from whynan.analysis.graph import plain_numbers
 from whynan.analysis.numbers import listed
 from whynan.analysis.outside import extent_of, kind_of
 from whynan.causes import Cause
 from whynan.fixes import at_blamed_site, expressions, guards
 from whynan.fixes.advice import Facts, RootAdvice
+from whynan.ops.naming import name_of
 from whynan.ops.vocabulary import BATCH
 from whynan.source.syntax import expression_at
 
@@ -55,7 +57,7 @@ if TYPE_CHECKING:
 
 
 def rule(birth: Birth) -> Reason | None:
-    if not any(isinstance(operand, float) and math.isnan(operand) for operand in birth.op.inputs):
+    if not any(map(math.isnan, plain_numbers(birth.op))):
         return None
     op, call = birth.op, expression_at(birth.op.location)
     if op.name in ("fill", "where") and op.phase == "forward" and isinstance(call, ast.Call):
@@ -75,7 +77,7 @@ def arrived(name: str | None, array: Array, born: Array) -> Reason:
 def advice(facts: Facts) -> Iterator[str]:
     made_at = facts.finding.made_at
     if made_at and expressions.can_fail(made := expression_at(made_at)):
-        name = expressions.name_of(made)
+        name = name_of(made)
         yield RootAdvice(f"Mend the {name} on line {made_at.line}, which is where the program makes these values")
         return
     born, samples = facts.diagnosis.born, facts.finding.samples

@@ -37,11 +37,12 @@ print(train(rate=0.00001))  # 0.03
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterator
 
 from whynan.analysis.growth import Growth
 from whynan.causes import Cause
-from whynan.fixes.advice import Facts, points, rounded, scale_inputs, usual_gradient_norm
+from whynan.fixes.advice import Facts, points, rounded, scale_inputs
 from whynan.fixes.spelling import literal
 from whynan.model.finding import Finding
 
@@ -58,14 +59,18 @@ def rewrite(finding: Finding, growth: Growth) -> None:
 
 
 def advice(facts: Facts) -> Iterator[str]:
-    trend = facts.finding.trend
+    """Scale the data, lower the rate that the growth began with, and clip to the norms from before it."""
+    finding = facts.finding
+    onset = finding.trend.onset if finding.trend else None
     yield from scale_inputs(facts)
-    rate = trend and next((r for s, r in points(trend, trend.learning_rate) if s >= (trend.onset or 0)), None)
+    rate = next((rate for step, rate in points(finding, "learning_rate") if step >= (onset or 0)), None)
     if rate:
         yield f"Lower the learning rate from {literal(rounded(rate, 3))} to {literal(rounded(rate / 10, 3))} or less"
     else:
         yield "Lower the learning rate, or the size of a step, to a tenth or less"
-    if (usual := usual_gradient_norm(facts.finding)) and not facts.code_has(_CLIPS):
+    last_calm = (finding.step or 0) - 1 if onset is None else onset
+    norms = [norm for step, norm in points(finding, "gradient_norm") if step <= last_calm]
+    if norms and (usual := statistics.median(norms)) and not facts.code_has(_CLIPS):
         clip = facts.code("clip_gradients", norm=rounded(2 * usual, 1))
         yield f"Clip the gradients, whose norm was about {rounded(usual, 2):g} before the growth: {clip}"
 

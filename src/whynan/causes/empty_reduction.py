@@ -52,14 +52,13 @@ NEVER_COUNTS = "this has never been finite, so the term may be missing from ever
 
 def rule(birth: Birth) -> Reason | None:
     """A mean over no elements or labels, or a variance of one value, also if it is written out as a division."""
-    op = birth.op
-    empty = next((value for value in op.operands if 0 in value.shape), None)
-    if birth.divisor == 1 and not birth.at(0) and (total := nearest(op.inputs[0], REDUCTIONS, set())):
-        empty = next((value for value in total.operands if 0 in value.shape), None)
+    op = reduction = birth.op
+    if birth.divisor == 1 and not birth.at(0) and (total := nearest(op.inputs[0], REDUCTIONS)):
+        reduction = total
         if _sums_one_squared_deviation(total):
             why = "the variance is taken over 1 value, and divides by that count minus 1."
             return Reason("empty-reduction", _ONE_VALUE, why)
-    if empty is not None:
+    if empty := next((value for value in reduction.operands if 0 in value.shape), None):
         why = f"the tensor has shape {list(empty.shape)}, so the average is 0 / 0: nothing was selected."
         return Reason("empty-reduction", "the mean of nothing", why)
     if op.name in ("var", "std") and op.operands:
@@ -80,7 +79,7 @@ def _sums_one_squared_deviation(total: Op) -> bool:
     if not total.operands or math.prod(total.operands[0].shape) != math.prod(total.outputs[0].shape):
         return False
     squares = nearest(total.operands[0], {"square", "pow", "mul"}, {"abs"})
-    return squares is not None and nearest(squares.inputs[0], {"sub"}, set()) is not None
+    return squares is not None and nearest(squares.inputs[0], {"sub"}) is not None
 
 
 def advice(facts: Facts) -> Iterator[str]:
@@ -103,15 +102,10 @@ def patches(site: PatchSite) -> Candidates:
 
 
 def _as_zero(site: PatchSite) -> Candidates:
-    options, axis = expressions.options(site.script, site.node), expressions.axis_of(site.script, site.node)
-    title = "Let the mean of nothing be 0"
-    if site.name == "mean" and options == "":
-        yield from offer(title, site.rewrite(site.operands[:1], "safe_mean"))
-    elif site.name == "mean" and options and axis is not None:
-        yield from offer(title, site.rewrite(site.operands[:1], "safe_mean_over", options=options, axis=axis))
-    if site.name in ("std", "var") and options is not None:
-        counted = site.rewrite(site.operands[:1], f"{site.name}_of_one", options=options)
-        yield from offer("Let the spread of one value be 0", counted)
+    if site.name == "mean":
+        yield from guards.mean_of_nothing(site)
+    if site.name in ("std", "var"):
+        yield from offer("Let the spread of one value be 0", site.reduction(site.operands[0], f"{site.name}_of_one"))
     if isinstance(site.node, ast.expr) and site.name != "div" and site.gives_the_result:
         yield from _unless_nothing_counts(site, site.node)
         stopgap = "any other NaN in this result would be hidden too"

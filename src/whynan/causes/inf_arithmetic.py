@@ -37,8 +37,9 @@ import numpy as np
 
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.draft import Draft
-from whynan.analysis.graph import ancestors
+from whynan.analysis.graph import ancestors, makers
 from whynan.analysis.numbers import show
+from whynan.analysis.outside import has_infinity
 from whynan.causes import Cause
 from whynan.fixes import at_blamed_site, guards, ranges, sizes
 from whynan.fixes.advice import Facts
@@ -52,16 +53,15 @@ from whynan.ops.vocabulary import ELEMENTWISE, MOVES, SELECTIONS, SOFTMAXES
 
 def rule(birth: Birth) -> Reason | None:
     """An op that was given an infinity. Blame has healed the accidental ones, so this one is deliberate."""
-    op, positions = birth.op, range(len(birth.op.inputs))
+    op = birth.op
     if op.name in ELEMENTWISE:
-        values = [birth.at(position) for position in positions]
-        if not any(value is not None and math.isinf(value) for value in values):
+        if not any(map(math.isinf, birth.elements)):
             return None
-        shown = [show(value) for value in values if value is not None]
+        shown = list(map(show, birth.elements))
         sign = {"add": " + ", "sub": " - ", "mul": " * ", "div": " / "}.get(op.name)
         what = sign.join(shown[:2]) if sign else f"{op.name}({', '.join(shown)})"
         return Reason("inf-arithmetic", what, f"{what} has no value. The infinity was put there on purpose.")
-    if not any((array := birth.array(i)) is not None and np.isinf(array).any() for i in positions):
+    if not any((array := birth.array(i)) is not None and np.isinf(array).any() for i in range(len(op.inputs))):
         return None
     why = f"{op.name} was given an infinity that was put there on purpose, and met 0 * inf or inf - inf."
     return Reason("inf-arithmetic", f"an infinity in {op.name}", why)
@@ -69,11 +69,11 @@ def rule(birth: Birth) -> Reason | None:
 
 def reached_unchanged(draft: Draft) -> Reason:
     """A deliberate infinity is fine until something adds it up, so that op gets the blame."""
-    ops = [value.producer for value in draft.path if value.producer]
+    ops = makers(draft.path)
     passive = MOVES | ELEMENTWISE | SELECTIONS | (SOFTMAXES - {"logsumexp"})
-    op = next((op for op in ops if op.name not in passive), ops[-1] if ops else None)
-    if op is None:
+    if not ops:
         return Reason("unknown", "an infinity from outside the step", "no op of this step computed it.")
+    op = next((op for op in ops if op.name not in passive), ops[-1])
     draft.point_at(op.forward or op, op.phase)
     if op.name == "logsumexp":
         why = "every score in a row is -inf, so its logsumexp is too."
@@ -86,10 +86,10 @@ def reached_unchanged(draft: Draft) -> Reason:
 
 
 def relate_infinity(draft: Draft, op: Op) -> None:
-    made = [value.producer for value in ancestors(op.operands, draft.seen.taints.__contains__) if value.producer]
-    literal = next((op for op in made if op.outputs and draft.is_deliberate(op.outputs[0])), None)
-    if literal:
-        draft.relate("the infinity is set", literal)
+    """Mention the nearest line behind the op that writes out an infinity."""
+    behind = makers(ancestors(op.operands, draft.seen.taints.__contains__))
+    if setter := next(filter(has_infinity, behind), None):
+        draft.relate("the infinity is set", setter)
 
 
 def advice(facts: Facts) -> Iterator[str]:

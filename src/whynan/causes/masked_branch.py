@@ -32,12 +32,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-import numpy as np
-
 from whynan.analysis.birth import Reason, place
 from whynan.analysis.blame import loses_nan
 from whynan.analysis.draft import Draft
-from whynan.analysis.graph import Readers, ancestors
+from whynan.analysis.graph import Readers, ancestors, makers
 from whynan.analysis.numbers import is_float
 from whynan.analysis.runs import Survey
 from whynan.causes import Cause
@@ -59,14 +57,14 @@ def behind_a_mask(draft: Draft, hidden: Value, description: str) -> Reason | Non
     hider = _hiding_op(hidden, draft.seen, draft.readers)
     if hider is None:
         return None
-    before = [hider, *(value.producer for value in ancestors(hider.operands, draft.seen.taints.__contains__))]
-    if lossy := next((op for op in before if op and loses_nan(op, draft.seen)), None):
+    before = [hider, *makers(ancestors(hider.operands, draft.seen.taints.__contains__))]
+    if lossy := next((op for op in before if loses_nan(op, draft.seen)), None):
         draft.blame.lost_by = lossy  # a kernel hid it, and no mask of the user's
         return None
     draft.point_at(back.forward or back, "backward", during=back)
     result = back.outputs[0]
     if result in draft.arrays and result in draft.seen.taints:
-        draft.show_elements(result, ~np.isfinite(draft.arrays[result]), "in its gradient")
+        draft.show_elements(result, draft.non_finite(result), "in its gradient")
     if hidden.producer:
         draft.relate(MADE, hidden.producer, is_origin=True)
     draft.relate("it is dropped", hider)

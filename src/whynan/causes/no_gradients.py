@@ -75,40 +75,65 @@ class ScalerFacts:
 def no_gradients(facts: ScalerFacts) -> Finding:
     """The finding for a scaler that found no gradients. The earliest thing that went wrong gets the blame."""
     holds = f"{facts.optimizer}'s {facts.parameters} parameters"
+
+    def blame(op: str, line: Location | None, title: str, *, why: str, advice: str) -> Finding:
+        finding = _finding(facts, f"{title}, so the scaler found no gradients", line, op, why, advice)
+        finding.notes.append(_NO_NAN)
+        others = {"the scaler fails": facts.stepped_at}
+        if op == "step":
+            others = {"the optimizer is made": facts.created_at, "the graph may be cut": facts.detached_at}
+        finding.related = [Related(label, at) for label, at in others.items() if at and at != finding.location]
+        return finding
+
     if not facts.backward_ran:
-        title, line, op = "backward never ran", facts.scaled_at, "scale"
-        why = "there was no backward pass since the last update. Scaling the loss only multiplies it."
-        advice = "Call backward on the scaled loss"
-    elif facts.cleared_at:
-        title, line, op = "the gradients were cleared before the step", facts.cleared_at, "zero_grad"
-        why = "the backward pass made gradients, and they were cleared before the scaler could read them."
-        advice = "Clear the gradients after the step, or before the backward pass"
-    elif not facts.trainable:
-        title, line, op = "the optimizer's parameters are frozen", facts.stepped_at, "step"
-        why = f"none of {holds} requires a gradient."
-        advice = "Unfreeze the parameters that should learn, or give the optimizer those that are not frozen"
-    elif not facts.in_graph and facts.others_with_gradients and facts.stepped_before:
-        title, line, op = "this step's loss leaves the optimizer's parameters out", facts.stepped_at, "step"
-        why = f"none of {holds} has a part in this loss, though they had gradients in an earlier step."
-        advice = (
-            "Call `scaler.step` on this optimizer only in the steps that use its parameters. If the model has been "
-            "replaced since, make the optimizer again"
+        return blame(
+            "scale",
+            facts.scaled_at,
+            "backward never ran",
+            why="there was no backward pass since the last update. Scaling the loss only multiplies it.",
+            advice="Call backward on the scaled loss",
         )
-    elif not facts.in_graph and facts.others_with_gradients:
-        title, line, op = "the optimizer holds another model's parameters", facts.created_at, "optimizer"
-        why = f"none of {holds} has a part in the loss, while {facts.others_with_gradients} others got gradients."
-        advice = "Make the optimizer from the model that is trained, after any copying or replacing of it"
-    else:
-        title, line, op = "the graph was detached from the parameters", facts.stepped_at, "step"
-        why = f"the backward pass ran, and reached none of {holds}."
-        advice = "Keep the loss in the graph: do not detach it, rebuild it from numbers or compute it without gradients"
-    finding = _finding(facts, f"{title}, so the scaler found no gradients", line, op, why, advice)
-    finding.notes.append(_NO_NAN)
-    others = {"the scaler fails": facts.stepped_at}
-    if op == "step":
-        others = {"the optimizer is made": facts.created_at, "the graph may be cut": facts.detached_at}
-    finding.related = [Related(label, at) for label, at in others.items() if at and at != finding.location]
-    return finding
+    if facts.cleared_at:
+        return blame(
+            "zero_grad",
+            facts.cleared_at,
+            "the gradients were cleared before the step",
+            why="the backward pass made gradients, and they were cleared before the scaler could read them.",
+            advice="Clear the gradients after the step, or before the backward pass",
+        )
+    if not facts.trainable:
+        return blame(
+            "step",
+            facts.stepped_at,
+            "the optimizer's parameters are frozen",
+            why=f"none of {holds} requires a gradient.",
+            advice="Unfreeze the parameters that should learn, or give the optimizer those that are not frozen",
+        )
+    if facts.in_graph or not facts.others_with_gradients:
+        return blame(
+            "step",
+            facts.stepped_at,
+            "the graph was detached from the parameters",
+            why=f"the backward pass ran, and reached none of {holds}.",
+            advice="Keep the loss in the graph: do not detach it, rebuild it from numbers or compute it without "
+            "gradients",
+        )
+    if facts.stepped_before:
+        return blame(
+            "step",
+            facts.stepped_at,
+            "this step's loss leaves the optimizer's parameters out",
+            why=f"none of {holds} has a part in this loss, though they had gradients in an earlier step.",
+            advice="Call `scaler.step` on this optimizer only in the steps that use its parameters. If the model has "
+            "been replaced since, make the optimizer again",
+        )
+    return blame(
+        "optimizer",
+        facts.created_at,
+        "the optimizer holds another model's parameters",
+        why=f"none of {holds} has a part in the loss, while {facts.others_with_gradients} others got gradients.",
+        advice="Make the optimizer from the model that is trained, after any copying or replacing of it",
+    )
 
 
 def unscaled_backward(facts: ScalerFacts, scale: float) -> Finding:
@@ -163,13 +188,12 @@ def _owner(site: PatchSite) -> ast.expr:
 
 
 def _call_backward(site: PatchSite, step: PatchSite, scale: float) -> _Patch:
-    statement, end = site.script.parent(site.node), site.script.span(site.node)[1]
+    script, statement = site.script, site.script.parent(site.node)
     if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
-        edit = site.script.line_after(statement, f"{statement.targets[0].id}.backward()")
-    elif isinstance(statement, ast.Expr):
-        edit = Edit(end, end, ".backward()")
-    elif isinstance(statement, ast.Attribute) and statement.attr == "backward":  # named, and never called
-        edit = Edit(*site.script.span(statement), f"{site.script.text_of(statement)}()")
+        edit = script.line_after(statement, f"{statement.targets[0].id}.backward()")
+    elif isinstance(statement, ast.Expr) or (isinstance(statement, ast.Attribute) and statement.attr == "backward"):
+        # The scaled loss is dropped, or its `backward` is named and never called.
+        edit = Edit(*script.span(statement), f"{script.text_of(site.node)}.backward()")
     else:
         raise TrialError("the scaled loss is used in another way")
     scaled = [op.outputs[0] for run in site.runs for op in run.ops if op.name == "mul"]
@@ -179,7 +203,7 @@ def _call_backward(site: PatchSite, step: PatchSite, scale: float) -> _Patch:
 
 def _scale_first(site: PatchSite, step: PatchSite, scale: float) -> _Patch:
     loss, scaler = _owner(site), _owner(step)
-    if site.name != "backward" or site.library or _function(site) is not _function(step):
+    if site.name != "backward" or site.library or site.script.scope(loss) is not site.script.scope(scaler):
         raise TrialError("the scaler may have no name where backward is called")
     edit = replacement(site.script, loss, "_1.scale(_0)", [loss, scaler])
     calls = [op for run in site.runs for op in run.ops]
@@ -187,16 +211,11 @@ def _scale_first(site: PatchSite, step: PatchSite, scale: float) -> _Patch:
     return "Call backward on the scaled loss", [edit], Changes(arguments=arguments)
 
 
-def _function(site: PatchSite) -> ast.AST:
-    return next(outer for outer in site.script.around(site.node) if isinstance(outer, ast.FunctionDef | ast.Module))
-
-
 def _clear_later(site: PatchSite, step: PatchSite, scale: float) -> _Patch:
     script = site.script
     clearing, stepping = script.statement(site.node), script.statement(step.node)
     block = script.block(stepping)
-    siblings = script.block(clearing)
-    if _function(site) is not _function(step) or len(siblings) < 2 or not script.owns_its_lines(clearing):
+    if script.scope(clearing) is not script.scope(stepping) or len(script.block(clearing)) < 2:
         raise TrialError("the statement cannot be moved")
     following = block[block.index(stepping) + 1 :][:1]
     last = next((s for s in following if ast.unparse(s) == f"{ast.unparse(_owner(step))}.update()"), stepping)

@@ -41,7 +41,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from whynan.analysis.birth import Birth, Reason
-from whynan.analysis.graph import ancestors, nearest
+from whynan.analysis.graph import ancestors, makers, nearest, plain_numbers
 from whynan.analysis.numbers import limits, show, show_index
 from whynan.causes import Cause
 from whynan.fixes import guards, sizes
@@ -74,7 +74,7 @@ def rule(birth: Birth) -> Reason | None:
         if not _is_adaptive(op, divisor, added):
             return None
         if eps is None and added:
-            eps = next((operand for operand in added.inputs if not isinstance(operand, Value)), None)
+            eps = next(iter(plain_numbers(added)), None)
     elif not _is_fused(op) or birth.has_huge_operand or (eps or 0) > float(limits(dtype).smallest_normal):
         return None
     who = op.attrs.get("optimizer", "the update")
@@ -136,13 +136,14 @@ def _keyword(failing: FailingStep, trace: Trace, op: Op) -> Iterator[Candidate]:
         return
     first = sizes.optimizer_epsilon(failing.dtype)
     for eps in (first, 10 * first):
-        keywords = [epsilon_keyword(site.library) for site in sites]
-        parts = [part for pair in zip(sites, keywords, strict=True) if (part := passing(*pair, literal(eps)))]
+        parts = [part for site in sites if (part := passing(site, epsilon_keyword(site.library), literal(eps)))]
+        if not parts:
+            return
         candidate = Candidate(f"Give the optimizer an epsilon of {literal(eps)}", parts, _DAMPS, reshapes=True)
-        if parts and op.name == "optimizer_update" and failing.backend.recasts_ops:
+        if op.name == "optimizer_update" and failing.backend.recasts_ops:
             parts[0].keywords = {other: {"epsilon": eps} for other in trace.ops if other.name == op.name}
             yield candidate
-        elif parts and (additions := _additions_of_epsilon(trace, op)):
+        elif additions := _additions_of_epsilon(trace, op):
             candidate.replace = _adding(additions, eps)
             yield candidate
 
@@ -150,14 +151,14 @@ def _keyword(failing: FailingStep, trace: Trace, op: Op) -> Iterator[Candidate]:
 def _additions_of_epsilon(trace: Trace, division: Op) -> list[Op]:
     """The addition nearest to the failed division, and the same one for every other weight."""
 
-    def signature(op: Op | None) -> object:
-        if op is None or op.name != "add" or op.phase != "update":
+    def signature(op: Op) -> object:
+        if op.name != "add" or op.phase != "update":
             return None
         numbers = [item for item in op.inputs[:2] if isinstance(item, float) and 0 <= item <= _LARGEST_EPSILON]
         return (op.location, op.library, numbers[0]) if numbers and len(op.operands) == 1 else None
 
     behind = itertools.islice(ancestors(division.operands[1:2] or division.operands), _REACH)
-    nearest = next(filter(None, (signature(value.producer) for value in behind)), None)
+    nearest = next(filter(None, map(signature, makers(behind))), None)
     return [op for op in trace.ops if nearest and signature(op) == nearest]
 
 

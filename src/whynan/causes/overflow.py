@@ -51,25 +51,24 @@ def rule(birth: Birth) -> Reason | None:
     """A result beyond the dtype's range. It comes late among the rules, as a pole also gives an infinity."""
     op, dtype = birth.op, birth.value.dtype
     room = float(limits(dtype).max)
-    ceiling = f"{dtype} ends at {show(room)}"
+    what, ceiling = f"an overflow in {op.name}", f"{dtype} ends at {show(room)}"
     if Kind.ARITHMETIC in birth.spec.kind and (argument := birth.at(0)) is not None:
         if op.name in EXPONENTIALS and birth.spec.overflow:
             limit = birth.spec.overflow(room)
             why = f"{birth.element(0)} is {show(argument)}, and in {dtype} {op.name} overflows past about {limit:.1f}."
             return Reason("overflow", f"{op.name}({show(argument)})", why, 0, may_be_rounding=False)
-        values = [value for i in range(len(op.inputs)) if (value := birth.at(i)) is not None]
-        largest = max(range(len(values)), key=lambda i: abs(values[i]))
         if op.name == "cast":
             why = f"{birth.element(0)} is {show(argument)}, and {ceiling}."
             return Reason("overflow", f"a cast to {dtype}", why, 0, may_be_rounding=False)
+        values = birth.elements
         why = f"{op.name} of {' and '.join(map(show, values))} is too large: {ceiling}."
-        return Reason("overflow", f"an overflow in {op.name}", why, largest, may_be_rounding=False)
+        return Reason("overflow", what, why, values.index(max(values, key=abs)), may_be_rounding=False)
     if birth.has_huge_operand or op.name == "prod":
         reach = f"the operands of {op.name} reach {' and '.join(map(show, birth.peaks[:3]))}"
-        return Reason("overflow", f"an overflow in {op.name}", f"{reach}, and {ceiling}.")
+        return Reason("overflow", what, f"{reach}, and {ceiling}.")
     if birth.exact is not None and peak(birth.exact) > room:
         why = f"in float64 {op.name} gives {show(scalar(birth.exact[0]))} there, and {ceiling}."
-        return Reason("overflow", f"an overflow in {op.name}", why)
+        return Reason("overflow", what, why)
     return None
 
 

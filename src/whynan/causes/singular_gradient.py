@@ -51,8 +51,7 @@ def in_gradient(forward: Op, point: Birth | None, gradient: Birth) -> Reason:
             f"{name} is finite here, and its derivative is {show(gradient.result)} at {list(first(gradient.born))}."
         )
         return Reason("singular-gradient", f"the gradient of {name}", spec_of(name).degenerate or general)
-    arguments = [show(value) for i in range(min(len(forward.inputs), 2)) if (value := point.at(i)) is not None]
-    call = f"{name}({', '.join(arguments)})"
+    call = f"{name}({', '.join(map(show, point.elements[:2]))})"
     why = f"{point.element(0)} is {show(argument)}. {call} is {show(point.result)}, and has no finite derivative there."
     return Reason("singular-gradient", f"the gradient of {call}", why, 0)
 

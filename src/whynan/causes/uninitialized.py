@@ -63,15 +63,14 @@ def rule(birth: Birth) -> Reason | None:
 
 def overflowed_later(draft: Draft, birth: Birth, overflow: Reason) -> Reason | None:
     """Unwritten memory can hold numbers that are finite but absurd."""
-    makers = (value.producer for value in birth.arrays if value.producer and value.producer.name == "empty")
-    unwritten = next((op for op in makers if peak(birth.arrays[op.outputs[0]]) > 1e10), None)
-    if unwritten is None:
-        return None
-    draft.point_at(unwritten)
-    draft.relate("it overflows", birth.op)
-    draft.finding.label = f"it holds values up to {show(peak(birth.arrays[unwritten.outputs[0]]))}"
-    why = f"this memory was allocated and never written. Later, {overflow.why}"
-    return Reason("uninitialized", "memory that was never written", why)
+    for value, array in birth.arrays.items():
+        if value.producer and value.producer.name == "empty" and peak(array) > 1e10:
+            draft.point_at(value.producer)
+            draft.relate("it overflows", birth.op)
+            draft.finding.label = f"it holds values up to {show(peak(array))}"
+            why = f"this memory was allocated and never written. Later, {overflow.why}"
+            return Reason("uninitialized", "memory that was never written", why)
+    return None
 
 
 def advice(facts: Facts) -> Iterator[str]:

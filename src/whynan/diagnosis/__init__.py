@@ -8,9 +8,9 @@ from whynan.analysis.changes import changes_near
 from whynan.analysis.deadline import OutOfTime
 from whynan.analysis.draft import Draft
 from whynan.analysis.growth import find_growth, trend
-from whynan.analysis.numbers import Taint, show
+from whynan.analysis.numbers import Taint
 from whynan.analysis.runs import Survey, survey
-from whynan.causes import divergence, named, overflow
+from whynan.causes import divergence, named
 from whynan.diagnosis.conclusion import conclude
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Finding
@@ -35,9 +35,7 @@ def diagnose(trace: Trace, seen: Finding, history: History) -> Diagnosis:
             return Diagnosis(without_replay(seen, history), trace)
         kind = min((symptom.kind for symptom in shown), key=_SYMPTOM_ORDER.index)
         try:
-            draft = Draft(trace, state, [symptom for symptom in shown if symptom.kind == kind])
-            diagnosis = conclude(draft)
-            scale = draft.input_scale()
+            diagnosis = conclude(Draft(trace, state, [symptom for symptom in shown if symptom.kind == kind]))
         except OutOfTime:
             seen.notes.append(_first_value_seen(state))
             return Diagnosis(without_replay(seen, history), trace)
@@ -49,8 +47,6 @@ def diagnose(trace: Trace, seen: Finding, history: History) -> Diagnosis:
     cause = named(finding.cause)
     unexplained_weights = cause.came_with_weights and source is not None and source.location is None
     _add_history(finding, history, trace.step, may_be_divergence=cause.may_end_growth or unexplained_weights)
-    if scale and named(finding.cause) in (divergence.CAUSE, overflow.CAUSE):
-        finding.notes.append(f"the data reaches {show(scale)}, far from the scale of about 1 that most models expect.")
     return diagnosis
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from whynan.analysis import evidence, outside
 from whynan.analysis.birth import Reason
 from whynan.analysis.draft import Draft
+from whynan.analysis.graph import makers
 from whynan.analysis.numbers import Taint
 from whynan.causes import bad_input, bad_weights, fully_masked, named, unknown
 from whynan.causes.masked_branch import behind_a_mask
@@ -27,7 +28,7 @@ def written_into_the_data(draft: Draft, root: Value) -> Reason:
     use = outside.first_use(draft.path[1:])
     assert use is not None
     batch = next(value for value in reversed(draft.path) if value in use.operands)
-    born = ~np.isfinite(draft.arrays[batch])
+    born = draft.non_finite(batch)
     reason = bad_input.arrived(None, draft.arrays[batch], born)
     if masked := behind_a_mask(draft, root, reason.why):
         return masked
@@ -60,7 +61,7 @@ def from_outside(draft: Draft) -> Reason:
     if masked := behind_a_mask(draft, value, reason.why):
         return masked
     use = outside.first_use(draft.path)
-    ops = itertools.takewhile(lambda op: op is not use, (v.producer for v in draft.path if v.producer))
+    ops = itertools.takewhile(lambda op: op is not use, makers(draft.path))
     setter = next((op for op in ops if "sets" in op.attrs), None)
     if setter and not source.origin:
         draft.point_at(setter, "input")
@@ -79,7 +80,7 @@ def _point_at_arrival(draft: Draft, source: Source, born: Array, use: Op | None)
     finding.phase = "input"
     draft.show_elements(value, born, "in what it reads")
     batch = next((v for v in draft.path if use and v in use.operands and v in draft.arrays), value)
-    finding.samples = evidence.samples(draft.trace, batch, ~np.isfinite(draft.arrays[batch]))
+    finding.samples = evidence.samples(draft.trace, batch, draft.non_finite(batch))
     if source.set_at and source.set_at != finding.location:
         finding.related.append(Related("it is already in the data", source.set_at))
     if source.location:

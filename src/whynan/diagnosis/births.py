@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from whynan import causes
 from whynan.analysis import evidence
 from whynan.analysis.birth import Birth, Reason, place
@@ -23,9 +21,9 @@ def from_op(draft: Draft, birth: Birth) -> Reason:
     """Point the draft at the op that made the value, or at its forward op, and return the reason."""
     op = birth.op
     reason = causes.reason_for(birth)
-    cause = causes.named(reason.cause)
     if op.phase == "backward" and op.forward is not None:
         return _from_gradient(draft, birth, op.forward, reason)
+    cause = causes.named(reason.cause)
     if op.phase != "backward" and (masked := behind_a_mask(draft, birth.value, _described(draft, birth, reason))):
         return masked
     draft.point_at(op)
@@ -48,7 +46,7 @@ def _from_gradient(draft: Draft, birth: Birth, forward: Op, reason: Reason) -> R
     spoiled = next((value for value in forward.outputs if value in draft.seen.taints and value in draft.arrays), None)
     point = _at_forward_op(draft, birth, forward)
     if spoiled is not None and cause is not fully_masked.CAUSE and (point is None or not math.isfinite(point.result)):
-        hidden = point or draft.birth(spoiled, ~np.isfinite(draft.arrays[spoiled]))
+        hidden = point or draft.birth(spoiled, draft.non_finite(spoiled))
         going_forward = causes.reason_for(hidden)
         if masked := behind_a_mask(draft, spoiled, _described(draft, hidden, going_forward)):
             draft.finding.operands = evidence.operands(hidden)

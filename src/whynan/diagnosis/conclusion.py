@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from whynan.analysis import evidence
+from whynan.analysis import evidence, outside
 from whynan.analysis.birth import place
 from whynan.analysis.blame import Blame, loses_nan
 from whynan.analysis.draft import Draft
+from whynan.analysis.graph import makers
 from whynan.causes import inf_arithmetic
 from whynan.diagnosis import arrivals, births
 from whynan.model.diagnosis import Diagnosis
@@ -17,8 +16,8 @@ from whynan.ops import known_faults
 def conclude(draft: Draft) -> Diagnosis:
     """Choose the reason by where the guilty value came from, and complete the finding."""
     value = draft.blame.value
-    if draft.blame.born is None and value.producer is not None and not draft.is_deliberate(value):
-        draft.blame = Blame(value, ~np.isfinite(draft.arrays[value]))
+    if draft.blame.born is None and value.producer is not None and not outside.has_infinity(value.producer):
+        draft.blame = Blame(value, draft.non_finite(value))
     if draft.spoiled_data:
         reason = arrivals.written_into_the_data(draft, draft.spoiled_data)
     elif draft.blame.born is None:
@@ -31,7 +30,7 @@ def conclude(draft: Draft) -> Diagnosis:
     symptom = next((s for s in draft.symptoms if s.value is draft.path[-1]), draft.symptoms[0])
     finding.cause, finding.why = reason.cause, reason.why
     finding.set_title(reason.what, evidence.outcome(symptom, draft.seen))
-    finding.path = finding.path + evidence.hops(draft.path, draft.seen)
+    finding.path += evidence.hops(draft.path, draft.seen)
     finding.symptom = evidence.reached(draft.trace, draft.seen)
     _note_lossy_kernel(draft)
     images = evidence.image_batch(draft.trace)
@@ -42,7 +41,7 @@ def conclude(draft: Draft) -> Diagnosis:
 
 def _note_lossy_kernel(draft: Draft) -> None:
     """Say so if a kernel on the path turned the NaN into something else."""
-    changed = (v.producer for v in draft.path if v.producer and v in draft.seen.taints)
+    changed = makers(value for value in draft.path if value in draft.seen.taints)
     op = draft.blame.lost_by or next((op for op in changed if loses_nan(op, draft.seen)), None)
     if op is not None:
         kernel = op.attrs.get("kernel", op.name)

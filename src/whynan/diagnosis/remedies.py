@@ -23,21 +23,20 @@ def propose(diagnosis: Diagnosis) -> list[Fix]:
     finite = [attempt for attempt in tried if not attempt.fix.failed]
     best = min(finite, key=lambda attempt: (not attempt.fix.verified, attempt.excess), default=None)
     if best is None or not best.fix.verified:
-        return [
-            *(diagnosis.finding.fixes or advise(diagnosis))[: _MAX_ADVICE if best else None],
-            *([best.fix] if best else []),
-            *failed,
-        ]
-    if entering and cause.came_with_data and not best.exact:
+        advice = diagnosis.finding.fixes or advise(diagnosis)
+        return [*advice[:_MAX_ADVICE], best.fix, *failed] if best else advice + failed
+    if best.exact:
+        return [best.fix, *failed]
+    if entering and cause.came_with_data:
         return [*advise(diagnosis)[:1], best.fix, *failed]
-    return [best.fix, *([] if best.exact else advise(diagnosis, patched=True)), *failed]
+    return [best.fix, *advise(diagnosis, patched=True), *failed]
 
 
 def _patches_for_entry(diagnosis: Diagnosis, cause: causes.Cause) -> Patches | None:
     """The patches for a value that was handed to the step. None if it was not, or if the cause knows better."""
     born = diagnosis.born
     knows_better = cause.has_deliberate_infinity or cause.is_growth or not cause.is_in_mathematics
-    if born is None or born.source is None or born.producer is not None or knows_better:
+    if born is None or born.source is None or knows_better:
         return None
     origin = born.source.origin
     was_made = origin is not None and not causes.named(origin.cause).came_from_outside

@@ -73,9 +73,8 @@ def _trials(failing: FailingStep, patches: Patches) -> Iterator[Tried]:
     settled = False
     worthwhile = (candidate for candidate in patches(failing) if candidate.familiar or not settled)
     for candidate in itertools.islice(worthwhile, _MAX_CANDIDATES):
-        for variant in _variants(candidate):
-            if not deadline.allows_another_run():
-                raise deadline.OutOfTime
+        for variant in _variants(failing, candidate):
+            deadline.check()
             try:
                 attempt = judge(failing, variant)
             except Exception:  # a candidate is a guess, and the framework may reject it in any way
@@ -88,10 +87,10 @@ def _trials(failing: FailingStep, patches: Patches) -> Iterator[Tried]:
                 yield attempt
 
 
-def _variants(candidate: Candidate) -> Iterator[Candidate]:
+def _variants(failing: FailingStep, candidate: Candidate) -> Iterator[Candidate]:
     """The ways to spread one change: over the copies of its expression, alone, and over all readers of its variable."""
     changed = {part.node for part in candidate.parts if isinstance(part, Wrap)}
-    copies = [copy for part in candidate.parts for copy in _copies(part) if copy.node not in changed]
+    copies = [copy for part in candidate.parts for copy in _copies(failing, part) if copy.node not in changed]
     if copies:
         yield dataclasses.replace(candidate, parts=[*candidate.parts, *copies])
     yield candidate
@@ -106,12 +105,22 @@ def _variants(candidate: Candidate) -> Iterator[Candidate]:
             yield dataclasses.replace(candidate, title=title, parts=[part])
 
 
-def _copies(part: Part) -> Iterator[Wrap]:
-    """The same guard for each copy of the expression in the file. One in the evaluation would be the next to fail."""
-    if not isinstance(part, Wrap) or part.others or part.alike or not isinstance(part.node, ast.expr):
+def _copies(failing: FailingStep, part: Part) -> Iterator[Wrap]:
+    """The same guard wherever the file repeats the expression. A copy in the evaluation would be the next to fail."""
+    if not isinstance(part, Wrap) or part.others or not isinstance(part.node, ast.expr):
         return
-    script, written = part.script, ast.dump(part.node)
-    position = expressions.operands(script, part.node).index(part.operand)
-    for node in script.nodes:
-        if type(node) is type(part.node) and node is not part.node and ast.dump(node) == written:
-            yield dataclasses.replace(part, node=node, operand=expressions.operands(script, node)[position], alike=True)
+    site = PatchSite(failing, part.script, part.node)
+    for other in (site.at(node) for node in site.script.nodes if isinstance(node, type(part.node))):
+        if expressions.same(other.node, site.node) or _calls_the_same_model(site, other, part.operand):
+            operand = other.operands[site.operands.index(part.operand)]
+            if copy := other.guard_as(operand, part.form):
+                yield dataclasses.replace(copy, alike=True)
+
+
+def _calls_the_same_model(site: PatchSite, other: PatchSite, argument: ast.expr) -> bool:
+    """Whether `other` is a call of the program's own model as `site` is, with other data, and outside this step."""
+    call, again = site.node, other.node
+    if not (isinstance(call, ast.Call) and isinstance(again, ast.Call) and argument in call.args):
+        return False
+    is_model = not site.library and site.name not in expressions.MATHEMATICS
+    return is_model and expressions.same(call.func, again.func) and len(call.args) == len(again.args) and not other.runs

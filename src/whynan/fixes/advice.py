@@ -6,17 +6,17 @@ import ast
 import itertools
 import math
 import re
-import statistics
 from collections.abc import Iterator
 
 import numpy as np
 
-from whynan.analysis.graph import ancestors
+from whynan.analysis.graph import ancestors, plain_numbers, role_of
+from whynan.analysis.numbers import peak
 from whynan.fixes import sizes
 from whynan.fixes.script import EditableFile
 from whynan.fixes.spelling import example
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import Finding, Trend
+from whynan.model.finding import Finding
 from whynan.model.trace import Op, Value
 from whynan.ops.table import spec_of
 from whynan.ops.vocabulary import MOVES
@@ -50,13 +50,11 @@ class Facts:
 
     @property
     def is_guarded(self) -> bool:
-        """Whether the operand comes straight from a clamp or an added epsilon, which has not been enough."""
+        """Whether the operand comes straight from a tiny bound or an added epsilon, which has not been enough."""
         nearest = next((op for op in self.diagnosis.upstream if op.name not in MOVES), None)
-        if nearest is None:
+        if nearest is None or nearest.name not in ("add", "clamp", "maximum"):
             return False
-        is_epsilon = nearest.name == "add" and any(isinstance(x, float) and 0 < x <= 1e-3 for x in nearest.inputs)
-        is_bound = nearest.name in ("clamp", "maximum") and any(isinstance(x, float) and x > 0 for x in nearest.inputs)
-        return is_epsilon or is_bound
+        return any(0 < number <= 1e-3 for number in plain_numbers(nearest))
 
 
 class RootAdvice(str):
@@ -92,19 +90,9 @@ def away_from_zero(facts: Facts, subject: str, operand: str = "x") -> str:
     return f"Keep {subject} away from 0: {bound}"
 
 
-def usual_gradient_norm(finding: Finding) -> float | None:
-    """The median gradient norm over the steps before the trouble began."""
-    trend = finding.trend
-    if trend is None:
-        return None
-    last = (finding.step or 0) - 1 if trend.onset is None else trend.onset
-    norms = [norm for step, norm in points(trend, trend.gradient_norm) if step <= last]
-    return statistics.median(norms) if norms else None
-
-
-def points(trend: Trend, series: list[float | None]) -> list[tuple[int, float]]:
-    """The finite values of one of a trend's series, each with its step."""
-    pairs = zip(trend.steps, series, strict=False)
+def points(finding: Finding, name: str) -> list[tuple[int, float]]:
+    """The finite values of one series of the finding's trend, such as "loss", each with its step."""
+    pairs = zip(finding.trend.steps, getattr(finding.trend, name), strict=False) if finding.trend else ()
     return [(step, value) for step, value in pairs if value is not None and math.isfinite(value)]
 
 
@@ -114,11 +102,11 @@ def rounded(number: float, digits: int) -> float:
 
 def scale_inputs(facts: Facts) -> Iterator[str]:
     """Advise standardising the data, if the step holds a large value of it."""
-    arrays = facts.diagnosis.arrays.items()
-    data = [a for v, a in arrays if v.source and v.source.role == "data" and a.dtype.kind == "f" and a.size > 1]
-    sound = [array[np.isfinite(array)].astype(np.float64) for array in data]
-    largest = max((array for array in sound if array.size), key=lambda array: np.abs(array).max(), default=None)
-    if largest is not None and np.abs(largest).max() > _UNUSUAL_INPUT:
+    data = (array for value, array in facts.diagnosis.arrays.items() if role_of(value) == "data")
+    large = [array for array in data if array.dtype.kind == "f" and array.size > 1 and peak(array) > _UNUSUAL_INPUT]
+    if large:
+        largest = max(large, key=peak)
+        sound = largest[np.isfinite(largest)].astype(np.float64)
         with np.errstate(all="ignore"):
-            spread = f"a mean of {rounded(largest.mean(), 3):g} and a deviation of {rounded(largest.std(), 3):g}"
+            spread = f"a mean of {rounded(sound.mean(), 3):g} and a deviation of {rounded(sound.std(), 3):g}"
         yield RootAdvice(f"Standardise the inputs and targets: one of them has {spread} in this step")

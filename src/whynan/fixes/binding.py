@@ -6,13 +6,14 @@ import ast
 import itertools
 from dataclasses import dataclass
 
-from whynan.analysis.graph import ancestors
-from whynan.fixes.expressions import common_name, is_literal, name_of, operands
+from whynan.analysis.graph import ancestors, makers, role_of
+from whynan.fixes.expressions import is_literal, operands
 from whynan.fixes.script import EditableFile
 from whynan.model.finding import Location
 from whynan.model.framework import FRAMEWORKS, Framework
 from whynan.model.trace import Op, Value
 from whynan.model.trial import Trial
+from whynan.ops.naming import common_name, name_of
 from whynan.source.syntax import Syntax
 
 _REACH = 256
@@ -60,10 +61,10 @@ class Binding:
         self._node_of = {op: node for op, place in places.items() if (node := nodes[place])}
         self._run_of: dict[Op, Execution] = {}
         for op, node in self._node_of.items():
-            makers = [value.producer for value in op.operands if value.producer and value.producer in self._run_of]
-            parts = [maker for maker in makers if self._node_of[maker] is node and _iteration(maker) == _iteration(op)]
+            earlier = (maker for maker in makers(op.operands) if maker in self._run_of)
+            parts = [maker for maker in earlier if self._node_of[maker] is node and _iteration(maker) == _iteration(op)]
             run, *others = dict.fromkeys([self._run_of[part] for part in parts] or [Execution([])])
-            joining = [*(earlier for other in others for earlier in other.ops), op]
+            joining = [*(part for other in others for part in other.ops), op]
             run.ops += joining
             self._run_of.update(dict.fromkeys(joining, run))
         self._runs: dict[Syntax, list[Execution]] = {}
@@ -91,8 +92,8 @@ class Binding:
         return maker.result if maker else value
 
     def _run_behind(self, run: Execution, node: ast.AST) -> Execution | None:
-        makers = (value.producer for value in itertools.islice(ancestors(run.inputs), _REACH))
-        return next((self._run_of[op] for op in (run.ops[0], *makers) if op and self._node_of.get(op) is node), None)
+        behind = makers(itertools.islice(ancestors(run.inputs), _REACH))
+        return next((self._run_of[op] for op in (run.ops[0], *behind) if self._node_of.get(op) is node), None)
 
     def value(self, run: Execution, operand: ast.expr) -> Value | None:
         """What an operand of the expression was. None unless that is certain, and it was a tensor."""
@@ -111,8 +112,8 @@ class Binding:
         )
 
     def _made_by(self, operand: ast.expr, run: Execution) -> Value | None:
-        makers = (operand, self._script.definition(operand))
-        return next((v for v in run.inputs if v.producer and self._node_of.get(v.producer) in makers), None)
+        nodes = (operand, self._script.definition(operand))
+        return next((v for v in run.inputs if v.producer and self._node_of.get(v.producer) in nodes), None)
 
     @staticmethod
     def _in_position(op: Op, written: list[ast.expr]) -> list[Value | float]:
@@ -127,7 +128,7 @@ def _by_order(operand: ast.expr, choices: list[list[ast.expr]], values: list[Val
 
     A library call may read weights and constants of its own, so the values are tried without those too.
     """
-    passed = [value for value in values if not value.source or value.source.role == "data"]
+    passed = [value for value in values if role_of(value) in (None, "data")]
     for children, pool in itertools.product(choices, (values, passed)):
         unknown = [child for child in children if not is_literal(child)]
         texts = list(dict.fromkeys(map(ast.dump, unknown)))

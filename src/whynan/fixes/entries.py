@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan.analysis.graph import Readers, ancestors
+from whynan.analysis.graph import Readers, ancestors, role_of
 from whynan.analysis.numbers import Taint, is_float, ordinary
 from whynan.analysis.runs import survey
-from whynan.fixes import expressions
+from whynan.fixes import expressions, guards
 from whynan.fixes.failing import FailingStep, PatchSite
-from whynan.fixes.parts import Candidates, Part, Wrap, as_stopgap, offer
+from whynan.fixes.parts import Candidates, Part, as_stopgap, offer
 from whynan.fixes.spelling import literal
 from whynan.model.finding import MADE
 from whynan.model.framework import NUMPY
@@ -64,7 +64,6 @@ def _zero_at_birth(site: PatchSite, born: Value) -> Candidates:
 
     0 / 0 and the mean of nothing become 0 once they are guarded, so the step is tried with 0 in their place.
     """
-    options, axis = expressions.options(site.script, site.node), expressions.axis_of(site.script, site.node)
 
     def zero_if_made_there(value: Value, tensor: Tensor) -> Array | None:
         if not is_float(value.dtype) or tensor.is_finite():
@@ -76,14 +75,11 @@ def _zero_at_birth(site: PatchSite, born: Value) -> Candidates:
 
     marks: dict[str, Any] = {"caveat": "what was NaN is then 0", "exact": True, "replace": zero_if_made_there}
     if site.name == "div":
-        yield from offer("Divide by 1 where the divisor is 0", site.guard(1, "one_if_zero"), **marks)
+        yield from guards.one_where_unused(site, **marks)
         eps = 1e-4 if born.dtype == "float16" else 1e-8
         yield from offer(f"Add {literal(eps)} to the divisor", site.guard(1, "plus", eps=eps), **marks)
-    elif site.name == "mean" and options is not None and expressions.can_repeat(site.operands[0]):
-        part = site.rewrite(
-            site.operands[:1], "safe_mean" if axis is None else "safe_mean_over", options=options, axis=axis
-        )
-        yield from offer("Let the mean of nothing be 0", part, **marks)
+    elif site.name == "mean":
+        yield from guards.mean_of_nothing(site, **marks)
 
 
 def _entries(failing: FailingStep, born: Value) -> list[PatchSite]:
@@ -93,7 +89,7 @@ def _entries(failing: FailingStep, born: Value) -> list[PatchSite]:
     such as Keras's `fit` is left out: it is given the whole data set, and not the batch that the trial has.
     """
     readers, taints = Readers(failing.trace), survey(failing.trace).taints
-    gappy = [value for value, taint in taints.items() if taint is Taint.NAN and _has_role(value, "data")]
+    gappy = [value for value, taint in taints.items() if taint is Taint.NAN and role_of(value) == "data"]
     copies = [copy for value in dict.fromkeys([born, *gappy]) for copy in readers.spread(value, _is_a_copy)]
     ops = [op for value in copies for op in readers.of(value) if _computes(op)]
     sites = {site.node: site for op in ops if (site := _site_that_ran(failing, op))}
@@ -108,27 +104,26 @@ def _computes(op: Op) -> bool:
 def _at_entries(sites: list[PatchSite], name: str, is_masked: bool) -> Candidates:
     """Put 0 in the place of a missing input, and leave a missing target out of the loss."""
     title = "Replace the non-finite values with 0 before computing with them"
-    guards: list[Part | None] = []
+    zeros: list[Part | None] = []
     unlabelled: list[Part | None] = []
     masks: list[Part | None] = []
     for site in sites:
         spoiled = (child for child, value, array in site.arrays() if not np.isfinite(array).all() and _is_data(value))
         for child in dict.fromkeys(spoiled):
-            zeros = [site.guard(child, name), *_other_calls(site, child, name)]
-            guards += zeros
+            zeros.append(site.guard(child, name))
             if predicted := _compared_with(site, child):
                 unlabelled.append(site.guard(child, "or_prediction", predicted))
                 masks.append(site.guard(predicted, "nan_where_missing", child))
             else:
-                unlabelled += zeros
+                unlabelled.append(zeros[-1])
     if is_masked:
-        yield from offer(title, *guards)
+        yield from offer(title, *zeros)
         yield from offer("Mask the prediction where the target is missing, so that no gradient reaches it", *masks)
     elif masks:
         yield from offer("Let a missing target add nothing to the loss", *unlabelled, caveat=_STILL_COUNTED)
-        yield from offer(title, *guards, stopgap="the model is then taught that the missing targets are 0")
+        yield from offer(title, *zeros, stopgap="the model is then taught that the missing targets are 0")
     else:
-        yield from offer(title, *guards, caveat=_AS_REAL)
+        yield from offer(title, *zeros, caveat=_AS_REAL)
 
 
 def _compared_with(site: PatchSite, target: ast.expr) -> ast.expr | None:
@@ -139,22 +134,6 @@ def _compared_with(site: PatchSite, target: ast.expr) -> ast.expr | None:
         return None
     shape = arrays[target][1].shape
     return next((c for c, (value, array) in arrays.items() if array.shape == shape and not _is_data(value)), None)
-
-
-def _other_calls(site: PatchSite, spoiled: ast.expr, name: str) -> list[Wrap]:
-    """The same guard for each other call of the program's own model, which is given the same kind of data."""
-    if (
-        not isinstance(site.node, ast.Call)
-        or site.library
-        or site.name in expressions.MATHEMATICS
-        or spoiled not in site.node.args
-    ):
-        return []
-    callee, position = ast.dump(site.node.func), site.node.args.index(spoiled)
-    calls = (node for node in site.script.nodes if isinstance(node, ast.Call) and node is not site.node)
-    others = [call for call in calls if ast.dump(call.func) == callee and len(call.args) == len(site.node.args)]
-    wraps = (site.at(call).guard(call.args[position], name) for call in others if not site.at(call).runs)
-    return [dataclasses.replace(wrap, alike=True) for wrap in wraps if wrap and type(wrap.operand) is not ast.Starred]
 
 
 def _is_a_copy(value: Value) -> bool:
@@ -171,8 +150,4 @@ def _site_that_ran(failing: FailingStep, op: Op) -> PatchSite | None:
 
 def _is_data(value: Value) -> bool:
     """Whether it was computed without any weight."""
-    return not any(_has_role(other, "weight") for other in itertools.islice(ancestors([value]), _REACH))
-
-
-def _has_role(value: Value, role: str) -> bool:
-    return value.source is not None and value.source.role == role
+    return "weight" not in map(role_of, itertools.islice(ancestors([value]), _REACH))

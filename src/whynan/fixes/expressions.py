@@ -7,35 +7,17 @@ import math
 import re
 
 from whynan.fixes.script import EditableFile
+from whynan.ops.naming import name_of
 from whynan.ops.spec import REALS
-from whynan.ops.table import SYNONYMS, spec_of
+from whynan.ops.table import spec_of
 from whynan.ops.vocabulary import ELEMENTWISE, REDUCTIONS, SOFTMAXES, names
 
-_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.MatMult: "matmul"}
-_OPERATORS |= {ast.Mod: "mod", ast.FloorDiv: "div"}
 MATHEMATICS = ELEMENTWISE | REDUCTIONS | SOFTMAXES | {"matmul"}
 _METHODS = MATHEMATICS | names("masked_fill float half double to astype reshape view flatten unsqueeze squeeze")
 _PURE = _METHODS | names(
     "all any isnan isfinite is_nan is_finite equal not_equal eq ne gt lt bool len boolean_mask gather"
 )
 _NOT_TENSORS = ("self", "cls")
-
-
-def name_of(node: ast.AST | None) -> str:
-    """The operation that a node performs, as the vocabulary calls it."""
-    if isinstance(node, ast.BinOp | ast.AugAssign):
-        return _OPERATORS.get(type(node.op), "")
-    if isinstance(node, ast.UnaryOp):
-        return "neg" if isinstance(node.op, ast.USub) else ""
-    if not isinstance(node, ast.Call):
-        return ""
-    function = node.func.func if isinstance(node.func, ast.Call) else node.func  # as in nn.Softmax(1)(x)
-    return common_name(str(getattr(function, "attr", None) or getattr(function, "id", "")))
-
-
-def common_name(called: str) -> str:
-    called = re.sub("^arc", "a", called.lower().rstrip("_").removeprefix("reduce_"))
-    return SYNONYMS.get(called, called)
 
 
 def can_fail(node: ast.AST | None) -> bool:
@@ -73,10 +55,8 @@ def options(script: EditableFile, node: ast.AST, after: int = 1) -> str | None:
     rest = operands(script, node)[after:]
     if not all(map(is_literal, rest)):
         return None
-    outers = [script.parent(child) for child in rest]
-    return "".join(
-        f", {ast.unparse(o if isinstance(o, ast.keyword) else c)}" for c, o in zip(rest, outers, strict=True)
-    )
+    written = (outer if isinstance(outer := script.parent(child), ast.keyword) else child for child in rest)
+    return "".join(f", {ast.unparse(argument)}" for argument in written)
 
 
 def axis_of(script: EditableFile, node: ast.AST) -> int | None:
@@ -88,6 +68,11 @@ def axis_of(script: EditableFile, node: ast.AST) -> int | None:
     return None
 
 
+def same(one: ast.AST | None, other: ast.AST | None) -> bool:
+    """Whether both are there, and are written alike."""
+    return one is not None and other is not None and ast.dump(one) == ast.dump(other)
+
+
 def is_literal(node: ast.expr) -> bool:
     try:
         ast.literal_eval(node)
@@ -96,7 +81,7 @@ def is_literal(node: ast.expr) -> bool:
     return True
 
 
-def number(node: ast.AST) -> float | None:
+def number(node: ast.AST | None) -> float | None:
     """The value of a number that is written out, which includes the spellings of infinity."""
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         return None if (inner := number(node.operand)) is None else -inner

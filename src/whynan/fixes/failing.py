@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import math
 import re
@@ -21,6 +22,7 @@ from whynan.model.finding import Location
 from whynan.model.framework import FRAMEWORKS, KERAS
 from whynan.model.trace import Trace, Value
 from whynan.model.trial import Changes, Outcome, Trial
+from whynan.ops.naming import name_of
 from whynan.ops.spec import OpSpec
 from whynan.ops.table import spec_of
 from whynan.source.syntax import Syntax
@@ -38,7 +40,7 @@ class FailingStep:
         self.diagnosis, self.finding, self.trial = diagnosis, diagnosis.finding, trial
         self.backend = FRAMEWORKS[trial.backend]
         self._scripts: dict[str, EditableFile | None] = {}
-        self._bindings: dict[EditableFile, Binding] = {}
+        self.binding = functools.cache(lambda script: Binding(script, trial))  # one for each file
         self._baseline: Outcome | None = None
         self._kept: set[Value] = set()
 
@@ -51,8 +53,8 @@ class FailingStep:
     def dtype(self) -> str:
         """The dtype of the blamed op's result."""
         op, born = self.diagnosis.op, self.diagnosis.born
-        values = [*(op.outputs if op else ()), *filter(None, [born])]
-        return next((value.dtype for value in values if "float" in value.dtype), "float32")
+        values = [*(op.outputs if op else ()), born]
+        return next((value.dtype for value in values if value and "float" in value.dtype), "float32")
 
     @property
     def was_never_sound(self) -> bool:
@@ -63,27 +65,23 @@ class FailingStep:
             has_loss and not self.finding.step and elements is not None and elements.count == math.prod(elements.shape)
         )
 
-    def script(self, location: Location | None) -> EditableFile | None:
+    def script(self, location: Location) -> EditableFile | None:
         """The file of a location. None if it is not the user's, or cannot be read."""
-        if location is not None and location.file not in self._scripts:
+        if location.file not in self._scripts:
             self._scripts[location.file] = EditableFile.load(location)
-        return self._scripts[location.file] if location else None
+        return self._scripts[location.file]
 
     def site(self, location: Location | None, operation: str = "") -> PatchSite | None:
         """The expression at a location. `operation` finds it where the location has no columns."""
-        script = self.script(location)
-        node = find_node(script, location, operation, self.backend) if script and location else None
-        return PatchSite(self, script, node) if script and node else None
+        if location and (script := self.script(location)):
+            node = find_node(script, location, operation, self.backend)
+            return PatchSite(self, script, node) if node else None
+        return None
 
     @property
     def blamed(self) -> PatchSite | None:
         op = self.diagnosis.op
         return self.site(op.location, op.name) if op else None
-
-    def binding(self, script: EditableFile) -> Binding:
-        if script not in self._bindings:
-            self._bindings[script] = Binding(script, self.trial)
-        return self._bindings[script]
 
     def baseline(self, keep: Iterable[Value] = ()) -> Outcome:
         """The trial with no change. It is only run again for values that it has not kept yet."""
@@ -104,7 +102,7 @@ class PatchSite:
 
     @property
     def name(self) -> str:
-        return expressions.name_of(self.node)
+        return name_of(self.node)
 
     @property
     def spec(self) -> OpSpec:
@@ -115,8 +113,12 @@ class PatchSite:
         return expressions.operands(self.script, self.node)
 
     @property
+    def binding(self) -> Binding:
+        return self.failing.binding(self.script)
+
+    @property
     def runs(self) -> list[Execution]:
-        return self.failing.binding(self.script).runs(self.node)
+        return self.binding.runs(self.node)
 
     @property
     def library(self) -> str | None:
@@ -146,8 +148,9 @@ class PatchSite:
 
     def arrays(self) -> list[tuple[ast.expr, Value, Array]]:
         """What each operand held, in each evaluation."""
-        binding = self.failing.binding(self.script)
-        bound = [(child, value) for run in self.runs for child in self.operands if (value := binding.value(run, child))]
+        bound = [
+            (child, value) for run in self.runs for child in self.operands if (value := self.binding.value(run, child))
+        ]
         results = [run.result for run in self.runs if run.result]
         kept = self.failing.baseline([*results, *(value for _, value in bound)]).kept if bound else {}
         return [(child, value, kept[value]) for child, value in bound if value in kept]
@@ -159,13 +162,27 @@ class PatchSite:
         """
         child = operand if isinstance(operand, ast.expr) else next(iter(self.operands[operand:]), None)
         text = form(self.dialect, name, **settings)
-        if child is None or text is None or expressions.is_literal(child) or not _may_fill(text, [child]):
+        return self.guard_as(child, text, *others) if child and text else None
+
+    def guard_as(self, operand: ast.expr, text: str, *others: ast.expr) -> Wrap | None:
+        """As `guard`, from the text of a form. One of `others` that cannot be written again is first given a name."""
+        if expressions.is_literal(operand) or isinstance(operand, ast.Starred) or not _may_fill(text, [operand]):
             return None
-        wrap = Wrap(self.script, self.node, child, text, list(others))
+        wrap = Wrap(self.script, self.node, operand, text, others)
         if all(map(expressions.can_repeat, others)):
             return wrap
         wrap.name = next(self.script.free_names("prediction"))
         return wrap if len(others) == 1 and _always_runs(self.script, others[0]) else None
+
+    def reduction(
+        self, operand: ast.expr, name: str, like: ast.AST | None = None, **settings: object
+    ) -> Rewrite | None:
+        """The part that replaces the expression with the form `name`, which reduces `operand` as a call does.
+
+        That call is `like`, or else this one. None unless its further arguments, such as the axis, are all literals.
+        """
+        options = expressions.options(self.script, like or self.node)
+        return None if options is None else self.rewrite([operand], name, options=options, **settings)
 
     def rewrite(self, operands: list[ast.expr], name: str, **settings: object) -> Rewrite | None:
         """The part that replaces the expression with the form `name` of `operands`, if it can be written."""
@@ -175,23 +192,19 @@ class PatchSite:
     def rewrite_as(self, operands: list[ast.expr], text: str) -> Rewrite | None:
         """As `rewrite`, from the text of a form.
 
-        An operand that cannot be written again, or whose variables have changed since, is first given a name.
+        A lone operand that cannot be written again, or whose variables have changed since, is first given a name.
         """
-        script, inside = self.script, set(ast.walk(self.node))
-        moved = [operand for operand in operands if operand not in inside]
-        if not isinstance(self.node, ast.expr):
+        script, node, inside = self.script, self.node, set(ast.walk(self.node))
+        if not isinstance(node, ast.expr):
             return None
-        if all(expressions.can_repeat(operand) and script.means_the_same(operand, self.node) for operand in moved):
-            if _may_fill(text, operands):
-                return Rewrite(script, self.node, text, operands)
-            can_be_named = len(operands) == 1 and _always_runs(script, operands[0])
-            return (
-                Rewrite(script, self.node, text, operands, next(script.free_names("values"))) if can_be_named else None
-            )
-        is_earlier = script.statement(moved[0]) is not script.statement(self.node)
-        if len(operands) == 1 and _always_runs(script, moved[0]) and is_earlier:
-            return Rewrite(script, self.node, text, operands, name="logits")
-        return None
+        moved = [operand for operand in operands if operand not in inside]
+        can_move = all(expressions.can_repeat(operand) and script.means_the_same(operand, node) for operand in moved)
+        if can_move and _may_fill(text, operands):
+            return Rewrite(script, node, text, operands)
+        first, *more = operands
+        if more or not _always_runs(script, first):
+            return None
+        return Rewrite(script, node, text, operands, next(script.free_names("values")))
 
 
 def _always_runs(script: EditableFile, node: ast.expr) -> bool:

@@ -6,6 +6,7 @@ import ast
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, offer
 from whynan.fixes.spelling import literal
 from whynan.model.trace import Op, Value
+from whynan.ops.naming import name_of
 from whynan.ops.spec import NON_NEGATIVE, REALS, Kind, OpSpec
 from whynan.ops.table import spec_of
 
@@ -29,19 +31,29 @@ def candidates(site: PatchSite, cost: str | None = None) -> Candidates:
         yield candidate
 
 
-def one_where_unused(site: PatchSite) -> Candidates:
+def one_where_unused(site: PatchSite, **marks: Any) -> Candidates:
     """Give a logarithm or a division a harmless 1, in the elements that a mask drops afterwards."""
     rule = _rule_for(site.spec)
     if rule is _logarithm:
-        yield from offer("Give log a 1 where its result is not used", site.guard(0, "one_unless_positive"))
+        yield from offer("Give log a 1 where its result is not used", site.guard(0, "one_unless_positive"), **marks)
     elif rule is _division:
-        yield from offer("Divide by 1 where the divisor is 0", site.guard(site.spec.operand, "one_if_zero"))
+        yield from offer("Divide by 1 where the divisor is 0", site.guard(site.spec.operand, "one_if_zero"), **marks)
 
 
-def _floors(site: PatchSite) -> list[float]:
-    """The lower bounds to try. The second is for when sound values lie below the first."""
-    dtype = site.failing.dtype
-    return [sizes.floor(dtype), *{"float16": [], "float64": [1e-300]}.get(dtype, [1e-30])]
+def mean_of_nothing(site: PatchSite, **marks: Any) -> Candidates:
+    """Write a mean as a sum over a count that is at least 1."""
+    axis = expressions.axis_of(site.script, site.node)
+    if axis is not None or len(site.operands) == 1:
+        part = site.reduction(site.operands[0], "safe_mean" if axis is None else "safe_mean_over", axis=axis)
+        yield from offer("Let the mean of nothing be 0", part, **marks)
+
+
+def _floors(site: PatchSite, *others: PatchSite) -> Candidates:
+    """Keep the argument of each site above 0. The second bound is for when sound values lie below the first."""
+    dtype, subject = site.failing.dtype, "base" if site.name == "pow" else f"argument of {site.name}"
+    for low in (sizes.floor(dtype), *{"float16": [], "float64": [1e-300]}.get(dtype, [1e-30])):
+        guards = [one.guard(0, "at_least", low=low) for one in (site, *others)]
+        yield from offer(f"Keep the {subject} at {literal(low)} or more", *guards, clamps=True)
 
 
 def _lost_epsilon(site: PatchSite, position: int) -> Candidates:
@@ -54,16 +66,13 @@ def _lost_epsilon(site: PatchSite, position: int) -> Candidates:
 def _logarithm(site: PatchSite) -> Candidates:
     outer = site.script.parent(site.node)
     factors = [factor for factor in expressions.operands(site.script, outer or site.node) if factor is not site.node]
-    is_entropy = expressions.name_of(outer) == "mul" and [*map(ast.dump, factors)] == [*map(ast.dump, site.operands)]
+    is_entropy = name_of(outer) == "mul" and [*map(ast.dump, factors)] == [*map(ast.dump, site.operands)]
     if is_entropy and site.name == "log" and isinstance(outer, ast.expr):
         yield from offer("Use xlogy", site.at(outer).rewrite([*factors, *site.operands], "xlogy"), familiar=True)
     if is_entropy:
         yield from one_where_unused(site)
     for sites in _alone_then_together(site, _paired_logarithms(site)):
-        for low in _floors(site):
-            guards = [other.guard(0, "at_least", low=low) for other in sites]
-            title = f"Keep the argument of {site.name} at {literal(low)} or more"
-            yield from offer(title, *guards, clamps=True)
+        yield from _floors(*sites)
     yield from _lost_epsilon(site, 0)
 
 
@@ -72,7 +81,7 @@ def _paired_logarithms(site: PatchSite) -> list[PatchSite]:
 
     Those are the others in its statement, and log(1 - p) anywhere in the block of log(p).
     """
-    script, binding = site.script, site.failing.binding(site.script)
+    script = site.script
     statement, nested = script.statement(site.node), {*ast.walk(site.node), *script.around(site.node)}
 
     def is_paired(log: PatchSite) -> bool:
@@ -82,7 +91,7 @@ def _paired_logarithms(site: PatchSite) -> list[PatchSite]:
             return False
         if not site.runs:  # in code that is only run as a whole
             return log.library != "math"
-        return bool(log.runs) and all(binding.value(run, log.operands[0]) for run in log.runs)
+        return bool(log.runs) and all(log.binding.value(run, log.operands[0]) for run in log.runs)
 
     calls = (site.at(node) for near in script.block(statement) for node in ast.walk(near) if isinstance(node, ast.Call))
     return [site, *filter(is_paired, calls)]
@@ -97,9 +106,7 @@ def _probability(log: PatchSite) -> str:
 
 
 def _root(site: PatchSite) -> Candidates:
-    for low in _floors(site):
-        title = f"Keep the {'base' if site.name == 'pow' else 'argument of ' + site.name} at {literal(low)} or more"
-        yield from offer(title, site.guard(0, "at_least", low=low), clamps=True)
+    yield from _floors(site)
     yield from _lost_epsilon(site, 0)
 
 
@@ -117,8 +124,8 @@ def _division(site: PatchSite) -> Candidates:
     if isinstance(divisor, Value) and _is_never_negative(site, divisor):
         written = (array for child, _, array in site.arrays() if child is site.operands[position])
         is_count = "int" in divisor.dtype or any(array.dtype.kind in "iu" for array in written)
-        guard = site.guard(position, "at_least", low=1 if is_count else floor)
-        yield from offer(f"Keep the divisor at {1 if is_count else literal(floor)} or more", guard)
+        low = "1" if is_count else literal(floor)
+        yield from offer(f"Keep the divisor at {low} or more", site.guard(position, "at_least", low=low))
     # A length of 0 has no gradient either, so guarding the division may not be enough.
     length = site.at(site.script.definition(site.operands[position]))
     if length.name == "sqrt" or Kind.LENGTH in length.spec.kind:
@@ -189,8 +196,8 @@ def _alone_then_together(site: PatchSite, first: list[PatchSite]) -> Iterator[li
     """
     yield first
     taken = {other.node for other in first}
-    nodes = [node for node in site.failing.binding(site.script).nodes() if node not in taken]
-    alike = [site.at(node) for node in nodes if expressions.name_of(node) == site.name]
+    nodes = [node for node in site.binding.nodes() if node not in taken]
+    alike = [site.at(node) for node in nodes if name_of(node) == site.name]
     runs = [(other, run) for other in alike for run in other.runs if run.result and run.inputs]
     kept = site.failing.baseline(v for _, run in runs for v in (run.result, run.inputs[0]) if v).kept if runs else {}
     spoiled = {value for value, array in kept.items() if not np.isfinite(array).all()}

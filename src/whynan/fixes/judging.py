@@ -12,7 +12,7 @@ import numpy as np
 
 from whynan import source
 from whynan.analysis.numbers import every_one, ordinary, show
-from whynan.fixes import diffs, expressions, steadiness
+from whynan.fixes import diffs, steadiness
 from whynan.fixes.binding import Execution
 from whynan.fixes.failing import FailingStep
 from whynan.fixes.parts import Candidate, Elsewhere, Part, Wrap
@@ -20,6 +20,7 @@ from whynan.fixes.script import Edit, EditableFile
 from whynan.model.finding import Fix
 from whynan.model.trace import Tensor, Trace, Value
 from whynan.model.trial import Changes, Outcome, Summary, TrialError
+from whynan.ops.naming import name_of
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -139,9 +140,9 @@ def _products(failing: FailingStep, part: Part) -> list[Execution]:
 
     In `label * log(p)` the product is what counts, as most of the logarithms are multiplied by 0.
     """
-    if isinstance(part, Wrap) and expressions.name_of(part.node) == "log":
+    if isinstance(part, Wrap) and name_of(part.node) == "log":
         outer = part.script.parent(part.node)
-        if isinstance(outer, ast.expr) and expressions.name_of(outer) == "mul":
+        if isinstance(outer, ast.expr) and name_of(outer) == "mul":
             return failing.binding(part.script).runs(outer)
     return []
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 
+from whynan.analysis.graph import role_of
 from whynan.fixes import expressions, sizes
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, Part, Reassign, Rewrite, Wrap, offer
 from whynan.fixes.spelling import form, literal
 from whynan.model.trace import Op, Value
+from whynan.ops.naming import name_of
 from whynan.ops.spec import NON_NEGATIVE
 from whynan.ops.table import spec_of
 from whynan.ops.vocabulary import LAYERS, MOVES
@@ -24,8 +26,8 @@ def is_unbounded(value: Value | float, reach: int = _REACH) -> bool:
         return False
     op = value.producer
     if op is None:
-        return value.source is not None and value.source.role == "weight"
-    computed = [v for v in op.operands if "float" in v.dtype and not (v.source and v.source.role == "constant")]
+        return role_of(value) == "weight"
+    computed = [v for v in op.operands if "float" in v.dtype and role_of(v) != "constant"]
     free = [is_unbounded(operand, reach - 1) for operand in computed]
     if op.name in LAYERS:
         return any(free)
@@ -36,7 +38,7 @@ def made_positive(site: PatchSite, op: Op) -> Candidates:
     """Pass the argument of a root or a logarithm through softplus, for all that reads it."""
     if spec_of(op.name).domain != NON_NEGATIVE and op.name != "pow":
         return
-    if op.name == "log" and expressions.name_of(site.script.parent(site.node)) in ("nll_loss", "nllloss"):
+    if op.name == "log" and name_of(site.script.parent(site.node)) in ("nll_loss", "nllloss"):
         # Softplus would make the step finite, and leave a loss that falls without bound.
         part = site.rewrite(site.operands[:1], "log_softmax", axis=1)
         yield from offer("These are logits, not probabilities: take their log_softmax", part, reshapes=True)
@@ -75,8 +77,7 @@ def _for_all_readers(site: PatchSite, node: ast.expr, text: str) -> list[Part]:
     script = site.script
     if isinstance(node, ast.Name) and script.setter(node):
         return [Reassign(script, node, site.node, text)]
-    written = ast.dump(node)
-    uses = [use for use in ast.walk(script.scope(node)) if isinstance(use, ast.expr) and ast.dump(use) == written]
+    uses = [use for use in ast.walk(script.scope(node)) if isinstance(use, ast.expr) and expressions.same(use, node)]
     if site.at(node).runs:
         return [Rewrite(script, use, text, [use]) for use in uses]
     readers = {use: script.reader(use) for use in uses}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from whynan.fixes.binding import Binding, Execution
 from whynan.fixes.script import Edit, EditableFile
 from whynan.fixes.spelling import literal
-from whynan.fixes.writing import replacement, spell, whole_text
+from whynan.fixes.writing import filled, fitted, replacement, spell
 from whynan.model.trace import Op, Value
 from whynan.model.trial import Changes, Formula, TrialError
 from whynan.source.syntax import Syntax
@@ -59,10 +59,10 @@ class Candidate:
 Candidates = Iterator[Candidate]
 
 
-def offer(title: str, *parts: Part | None, caveat: str | None = None, **marks: Any) -> Candidates:
+def offer(title: str, *parts: Part | None, **marks: Any) -> Candidates:
     """A candidate, unless one of its parts could not be written."""
     if parts and all(parts):
-        yield Candidate(title, list(filter(None, parts)), caveat, **marks)
+        yield Candidate(title, list(filter(None, parts)), **marks)
 
 
 def as_stopgap(why: str | None, candidates: Candidates) -> Candidates:
@@ -79,14 +79,11 @@ class Wrap(Part):
     node: Syntax
     operand: ast.expr
     form: str
-    others: list[ast.expr] = field(default_factory=list)
-    name: str | None = None  # for the first of the others, if it cannot be written again
+    others: Sequence[ast.expr] = ()
+    name: str | None = None  # for the only one of the others, if it cannot be written again
 
     def edits(self) -> list[Edit]:
-        spelled = spell(self.script, self.form)
-        text = spelled.text if self.name is None else re.sub(r"\b_1\b", self.name, spelled.text)
-        naming = _naming(self.script, self.others[0], self.name) if self.name else []
-        return [*naming, replacement(self.script, self.operand, text, [self.operand, *self.others]), *spelled.imports]
+        return _writing(self.script, self.operand, self.form, [self.operand, *self.others], self.name)
 
     def change(self, changes: Changes, binding: Binding) -> list[Execution]:
         function, runs = spell(self.script, self.form).function(1 + len(self.others)), binding.runs(self.node)
@@ -116,7 +113,7 @@ class Reassign(Part):
         if setter is None:
             raise TrialError("it is not certain where the variable is set")
         if script.definition(self.use) is setter.value:
-            return [replacement(script, setter.value, spelled.text, [setter.value]), *spelled.imports]
+            return _writing(script, setter.value, self.form, [setter.value])
         return [script.line_after(setter, text), *spelled.imports]
 
     def change(self, changes: Changes, binding: Binding) -> list[Execution]:
@@ -138,13 +135,7 @@ class Rewrite(Part):
     name: str | None = None  # for an operand that cannot be written again, and so gets a statement of its own
 
     def edits(self) -> list[Edit]:
-        spelled = spell(self.script, self.form)
-        if self.name is None:
-            return [replacement(self.script, self.node, spelled.text, self.operands), *spelled.imports]
-        text = re.sub(r"\b_0\b", self.name, spelled.text)
-        naming = _naming(self.script, self.operands[0], self.name)
-        is_inside = self.node in self.script.around(self.operands[0])
-        return [*naming[: 1 if is_inside else 2], replacement(self.script, self.node, text, []), *spelled.imports]
+        return _writing(self.script, self.node, self.form, self.operands, self.name)
 
     def change(self, changes: Changes, binding: Binding) -> list[Execution]:
         function, runs = spell(self.script, self.form).function(len(self.operands)), binding.runs(self.node)
@@ -184,7 +175,7 @@ class WithoutAutocast(Part):
         if hasattr(self.statement, "body"):
             raise TrialError("the statement cannot be indented")
         spelled = spell(script, "torch.autocast(_0.device.type, enabled=False)")
-        opening = replacement(script, self.tensor, spelled.text, [self.tensor]).text
+        opening = filled(script, spelled.text, [self.tensor])
         margin = script.margin(self.statement)
         indent = "\t" if "\t" in margin else "    "
         starts = [script.line_start(line) for line in range(first, (self.statement.end_lineno or first) + 1)]
@@ -213,10 +204,23 @@ class Elsewhere(Part):
         return [Execution([op]) for op in self.keywords]
 
 
-def _naming(script: EditableFile, node: ast.expr, name: str) -> list[Edit]:
-    """Two edits: one gives an expression a name on the line before, and the other puts that name in its place."""
-    named = f"{name} = {whole_text(script, node)}"
-    return [script.line_before(script.statement(node), named), replacement(script, node, name, [])]
+def _writing(
+    script: EditableFile, node: ast.expr, form: str, operands: list[ast.expr], name: str | None = None
+) -> list[Edit]:
+    """The edits that put a form of `operands` in the place of `node`, and import what it needs.
+
+    With a `name`, the last operand is assigned to that on the line before its own, and is not written again.
+    """
+    spelled = spell(script, form)
+    text, edits = spelled.text, spelled.imports
+    if name:
+        named = operands[-1]
+        text = re.sub(rf"\b_{len(operands) - 1}\b", name, text)
+        assignment = f"{name} = " + fitted(f"{name} = ", script.text_of(named))
+        edits.append(script.line_before(script.statement(named), assignment))
+        if node not in script.around(named):
+            edits.append(replacement(script, named, name, []))
+    return [replacement(script, node, text, operands), *edits]
 
 
 def _known(value: Value | None) -> Value:

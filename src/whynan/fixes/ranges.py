@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whynan.analysis.graph import ancestors
+from whynan.analysis.graph import ancestors, makers
 from whynan.analysis.numbers import limits
 from whynan.fixes import expressions, sizes
 from whynan.fixes.failing import PatchSite
@@ -25,8 +25,8 @@ def finite_masks(site: PatchSite, caveat: str | None = None) -> Candidates:
     failing, op = site.failing, site.failing.diagnosis.op
     value = sizes.mask_value(failing.dtype)
     behind = itertools.islice(ancestors(op.outputs if op else []), _REACH)
-    makers = dict.fromkeys((m.location, m.name) for v in behind if (m := v.producer) and m.phase != "backward")
-    sites = {found.node: found for place in makers if (found := failing.site(*place))}
+    forward = (maker for maker in makers(behind) if maker.phase != "backward")
+    sites = {found.node: found for maker in forward if (found := failing.site(maker.location, maker.name))}
     parts = [part for maker in sites.values() for part in _infinite_literals(maker, value)]
     for some in (parts[:1], parts)[: len(parts)]:
         yield from offer(f"Mask with {literal(value)} instead of an infinity", *some, caveat=caveat)
@@ -66,10 +66,10 @@ def in_float32(site: PatchSite) -> Candidates:
         return
     tensors = list(dict.fromkeys(child for child, _, array in site.arrays() if array.dtype.kind == "f"))
     parts: list[Part | None] = [site.guard(child, "float32") for child in tensors]
-    names = [node for child in tensors for node in ast.walk(child) if isinstance(node, ast.Name)]
     if site.name == "matmul" and any(op.attrs["autocast"] for run in site.runs for op in run.ops):
-        plain = next((child for child in tensors if child in names), next(iter(tensors), None))
-        if plain is None or not expressions.can_repeat(plain):
+        # The block names its device by one of the tensors, and the shortest reads best.
+        plain = min(filter(expressions.can_repeat, tensors), key=lambda child: len(ast.unparse(child)), default=None)
+        if plain is None:
             return
         parts.append(WithoutAutocast(site.script, site.script.statement(site.node), plain))
     yield from offer(f"Compute the {site.name} in float32", *parts)

@@ -68,32 +68,32 @@ class EditableFile(SourceFile):
         blocks = (getattr(self.parent(statement), name, None) for name in _BLOCKS)
         return next((block for block in blocks if isinstance(block, list) and statement in block), [])
 
-    def owns_its_lines(self, statement: ast.stmt) -> bool:
-        start, end = self.span(statement)
-        before = self.text[self.line_start(statement.lineno) : start]
-        after = self.text[end : self.line_start((statement.end_lineno or 0) + 1)].strip()
-        return not before.strip() and after[:1] in ("", "#")
+    def _lines_of(self, statement: ast.stmt) -> tuple[int, int]:
+        """Where the first of a statement's lines starts, and where the last ends."""
+        return self.line_start(statement.lineno), self.line_start((statement.end_lineno or 0) + 1)
 
     def margin(self, statement: ast.stmt) -> str:
         """A statement's indentation. Raises if it shares its line, since no line can then be put beside it."""
-        if not self.owns_its_lines(statement):
+        (start, end), (first, last) = self.span(statement), self._lines_of(statement)
+        margin, rest = self.text[first:start], self.text[end:last].strip()
+        if margin.strip() or rest[:1] not in ("", "#"):
             raise TrialError("the statement shares its line")
-        return self.text[self.line_start(statement.lineno) : self.span(statement)[0]]
+        return margin
 
     def line_before(self, statement: ast.stmt, text: str) -> Edit:
         start = self.line_start(statement.lineno)
         return Edit(start, start, self.margin(statement) + text + self.newline)
 
     def line_after(self, statement: ast.stmt, text: str) -> Edit:
-        end = self.line_start((statement.end_lineno or statement.lineno) + 1)
+        _, end = self._lines_of(statement)
         ending = "" if self.text[end - 1] == "\n" else self.newline
         return Edit(end, end, ending + self.margin(statement) + text + self.newline)
 
     def moving(self, statement: ast.stmt, after: ast.stmt) -> list[Edit]:
-        if not self.owns_its_lines(statement):
-            raise TrialError("the statement shares its line")
-        start, end = self.line_start(statement.lineno), self.line_start((statement.end_lineno or 0) + 1)
-        return [Edit(start, end, ""), self.line_after(after, self.text[start:end].strip())]
+        """The edits that move a statement, with its comment, to the line after another."""
+        start, end = self._lines_of(statement)
+        text = self.text[start:end].removeprefix(self.margin(statement)).rstrip()
+        return [Edit(start, end, ""), self.line_after(after, text)]
 
     def _earlier_statements(self, node: ast.AST) -> Iterator[ast.stmt]:
         """What runs before `node` in its function, latest first. A loop that holds it counts as a whole."""

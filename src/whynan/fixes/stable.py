@@ -6,62 +6,68 @@ import ast
 import itertools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from whynan.analysis.graph import ancestors, nearest
+from whynan.analysis.graph import ancestors, makers, nearest
 from whynan.fixes import expressions
+from whynan.fixes.expressions import number, same
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidate, Rewrite, offer
 from whynan.fixes.spelling import form
+from whynan.ops.naming import name_of
 from whynan.ops.table import spec_of
 
 _REACH = 12
 
 
 class FormMatch:
-    """Reads one expression. It looks through names to the statements that set them, and notes what it has read."""
+    """Reads one expression. It looks through names to the statements that set them.
+
+    `read` holds the operations that have matched so far, outermost first.
+    """
 
     def __init__(self, site: PatchSite) -> None:
         self.site, self.script = site, site.script
         self.read: list[ast.expr] = []
 
-    def call(self, node: ast.AST | None, name: str) -> list[ast.expr] | None:
-        """The operands of a node, if it is the operation `name`."""
-        defined = self.script.definition(node) if isinstance(node, ast.expr) else None
-        if defined is None or expressions.name_of(defined) != name or not expressions.operands(self.script, defined):
-            return None
+    def pair(self, node: ast.expr | None, name: str) -> tuple[ast.expr | None, ast.expr | None]:
+        """The first two operands of a node, if it is the operation `name`. None stands for each that it lacks."""
+        defined = node and self.script.definition(node)
+        if defined is None or name_of(defined) != name:
+            return None, None
         self.read.append(defined)
-        return expressions.operands(self.script, defined)
+        operands = iter(expressions.operands(self.script, defined))
+        return next(operands, None), next(operands, None)
 
-    def argument(self, node: ast.AST | None, name: str) -> ast.expr | None:
+    def argument(self, node: ast.expr | None, name: str) -> ast.expr | None:
         """The first operand of a node, if it is the operation `name`."""
-        return next(iter(self.call(node, name) or ()), None)
+        return self.pair(node, name)[0]
 
-    def beside_one(self, node: ast.AST | None, name: str) -> ast.expr | None:
+    def beside_one(self, node: ast.expr | None, name: str) -> ast.expr | None:
         """The x of 1 + x, x + 1, 1 - x or 1 / x."""
-        pair = (self.call(node, name) or [])[:2]
-        for one, other in (pair, pair[::-1])[: 2 if name == "add" else 1] if len(pair) == 2 else ():
-            if expressions.number(one) == 1:
-                return other
-        return None
+        left, right = self.pair(node, name)
+        if number(left) == 1:
+            return right
+        return left if name == "add" and number(right) == 1 else None
 
-    def mean(self, node: ast.AST | None) -> tuple[ast.expr | None, ast.expr | None]:
+    def mean(self, node: ast.expr | None) -> tuple[ast.expr | None, ast.expr | None]:
         """The x of mean(x) or sum(x) / count, and the call that reduces it."""
         terms = self.argument(node, "mean")
         if terms is None and _divides_sums_by_their_counts(self.site):
             terms = self.argument(self.argument(node, "div"), "sum")
         return terms, self.read[-1] if terms else None
 
-    def squared(self, node: ast.AST | None) -> ast.expr | None:
+    def squared(self, node: ast.expr | None) -> ast.expr | None:
         """The x of square(x), x ** 2 or x * x."""
-        left, right, *_ = self.call(node, "pow") or (None, None)
-        if right and expressions.number(right) == 2:
-            return left
-        left, right, *_ = self.call(node, "mul") or (None, None)
-        return left if left and right and ast.dump(left) == ast.dump(right) else self.argument(node, "square")
+        base, exponent = self.pair(node, "pow")
+        if number(exponent) == 2:
+            return base
+        left, right = self.pair(node, "mul")
+        return left if same(left, right) else self.argument(node, "square")
 
-    def logit(self, node: ast.AST | None) -> tuple[ast.expr, bool] | None:
+    def logit(self, node: ast.expr | None) -> tuple[ast.expr, bool] | None:
         """The x of a sigmoid, however it is written, and whether that is the sigmoid of -x."""
         if logit := self.argument(node, "sigmoid"):
             return logit, False
@@ -70,19 +76,17 @@ class FormMatch:
         if power := self.argument(self.beside_one(self.beside_one(node, "div"), "add"), "exp"):
             negated = self.argument(power, "neg")
             return (negated, False) if negated else (power, True)
-        top, bottom, *_ = self.call(node, "div") or (None, None)
+        top, bottom = self.pair(node, "div")
         power, again = self.argument(top, "exp"), self.argument(self.beside_one(bottom, "add"), "exp")
-        return (power, False) if power and again and ast.dump(power) == ast.dump(again) else None
+        return (power, False) if power and same(power, again) else None
 
-    def logits(self, node: ast.AST | None) -> tuple[ast.expr, int] | None:
+    def logits(self, node: ast.expr | None) -> tuple[ast.expr, int] | None:
         """The x of a softmax, however it is written, and its axis."""
         if logits := self.argument(node, "softmax"):
             return logits, self._axis(self.read[-1])
-        top, bottom, *_ = self.call(node, "div") or (None, None)
-        power, terms = self.argument(top, "exp"), self.argument(bottom, "sum")
-        total = self.read[-1] if terms else None
-        again = self.argument(terms, "exp")
-        return (power, self._axis(total)) if total and power and again and ast.dump(power) == ast.dump(again) else None
+        top, bottom = self.pair(node, "div")
+        power, again = self.argument(top, "exp"), self.argument(self.argument(bottom, "sum"), "exp")
+        return (power, self._axis(self.read[-2])) if power and same(power, again) else None  # the sum has the axis
 
     def _axis(self, node: ast.AST) -> int:
         """The axis of a softmax: as written, or as it ran, or else the last.
@@ -109,9 +113,9 @@ def _divides_sums_by_their_counts(site: PatchSite) -> bool:
     A masked count, or one over several processes, makes it no plain mean.
     """
     blamed = site.failing.diagnosis.op
-    makers = (value.producer for value in itertools.islice(ancestors(blamed.operands if blamed else []), _REACH))
-    divisions = [op for op in makers if op and op.name == "div" and op.operands]
-    totals = [(op.inputs[-1], total) for op in divisions if (total := nearest(op.operands[0], {"sum"}, set()))]
+    behind = makers(itertools.islice(ancestors(blamed.operands if blamed else []), _REACH))
+    divisions = [op for op in behind if op.name == "div" and op.operands]
+    totals = [(op.inputs[-1], total) for op in divisions if (total := nearest(op.operands[0], {"sum"}))]
     counts = [(n, math.prod(total.operands[0].shape) / math.prod(total.outputs[0].shape)) for n, total in totals]
     return bool(counts) and all(written == real for written, real in counts)
 
@@ -130,31 +134,23 @@ def _softplus(match: FormMatch, node: ast.expr) -> Rewrite | None:
     return match.site.rewrite([power], "softplus") if power else None
 
 
-def _log_of(match: FormMatch, node: ast.expr, reduction: str) -> tuple[ast.expr | None, str | None]:
-    """The x of log(reduction(x)), and the reduction's further arguments if they are all literals."""
-    terms = match.argument(match.argument(node, "log"), reduction)
-    return terms, expressions.options(match.script, match.read[-1]) if terms else None
-
-
 def _logsumexp(match: FormMatch, node: ast.expr) -> Rewrite | None:
-    terms, options = _log_of(match, node, "sum")
-    power = match.argument(terms, "exp")
-    if power is None or options is None:
+    power = match.argument(match.argument(match.argument(node, "log"), "sum"), "exp")
+    if power is None:
         return None
-    if options or not form(match.site.dialect, "logsumexp_of_all"):
-        return match.site.rewrite([power], "logsumexp", options=options)
-    return match.site.rewrite([power], "logsumexp_of_all")
+    total = match.read[-2]
+    is_of_all = expressions.options(match.script, total) == "" and form(match.site.dialect, "logsumexp_of_all")
+    return match.site.reduction(power, "logsumexp_of_all" if is_of_all else "logsumexp", like=total)
 
 
 def _logcumsumexp(match: FormMatch, node: ast.expr) -> Rewrite | None:
-    terms, options = _log_of(match, node, "cumsum")
-    power = match.argument(terms, "exp")
-    return None if power is None or options is None else match.site.rewrite([power], "logcumsumexp", options=options)
+    power = match.argument(match.argument(match.argument(node, "log"), "cumsum"), "exp")
+    return match.site.reduction(power, "logcumsumexp", like=match.read[-2]) if power else None
 
 
 def _sum_of_logs(match: FormMatch, node: ast.expr) -> Rewrite | None:
-    factors, options = _log_of(match, node, "prod")
-    return None if factors is None or options is None else match.site.rewrite([factors], "sum_of_logs", options=options)
+    factors = match.argument(match.argument(node, "log"), "prod")
+    return match.site.reduction(factors, "sum_of_logs", like=match.read[-1]) if factors else None
 
 
 def _softmax(match: FormMatch, node: ast.expr) -> Rewrite | None:
@@ -180,16 +176,15 @@ _PATTERNS: dict[str, tuple[str, Callable[[FormMatch, ast.expr], Rewrite | None]]
 def candidates(site: PatchSite) -> Iterator[Candidate]:
     """One candidate for each stable form of an expression that the blamed one is part of."""
     script = site.script
-    forms = {node: spec_of(expressions.name_of(node)).stable for node in script.nodes if isinstance(node, ast.expr)}
+    forms = {node: spec_of(name_of(node)).stable for node in script.nodes if isinstance(node, ast.expr)}
     for name, (title, pattern) in _PATTERNS.items():
         matches = {node: FormMatch(site.at(node)) for node in forms if name in forms[node]}
         found = [(match, part) for node, match in matches.items() if (part := pattern(match, node))]
         if parts := _belonging_to(site, found):
-            free = script.free_names("logits", "raw_logits")
-            unnamed = [part for part in parts if part.name]
-            names = dict(zip(dict.fromkeys(part.operands[0] for part in unnamed), free, strict=False))
-            for part in unnamed:
-                part.name = names[part.operands[0]]
+            names: dict[ast.expr, str] = defaultdict(script.free_names("logits", "raw_logits").__next__)
+            for part in parts:
+                if part.name:  # parts that share an operand must give it one name
+                    part.name = names[part.operands[0]]
             yield Candidate(title, parts, exact=True)
 
 
@@ -215,12 +210,11 @@ def two_pass_variance(site: PatchSite) -> Iterator[Candidate]:
     pending = list(site.operands[:1])
     for node in itertools.islice(pending, _REACH):
         defined, match = site.script.definition(node), FormMatch(site)
-        squares, mean, *_ = match.call(defined, "sub") or (None, None)
+        squares, mean = match.pair(defined, "sub")
         (terms, total), (again, _) = match.mean(squares), match.mean(match.squared(mean))
         values = match.squared(terms)
-        if total and values and again and ast.dump(values) == ast.dump(again):
-            options = expressions.options(site.script, total)
-            part = None if options is None else site.at(defined).rewrite([values], "variance", options=options)
+        if values and same(values, again):
+            part = site.at(defined).reduction(values, "variance", like=total)
             title = "Subtract the mean before squaring, as the one-pass formula cancels to noise"
             yield from offer(title, part, exact=True, reshapes=True)
         pending += expressions.operands(site.script, defined)

@@ -57,12 +57,12 @@ def updated(failing: FailingStep, changes: Changes) -> Descent | None:
 
     The optimizer is not known here. No weight moves by more than the rate, which is about what Adam allows.
     """
-    rate = next(reversed(_history(failing.finding, "learning_rate")), 0.0) or _USUAL_RATE
+    rates = points(failing.finding, "learning_rate")
+    rate = (rates[-1][1] if rates else 0.0) or _USUAL_RATE
     shifts: dict[int, Array] = {}
     losses: list[float] = []
     while len(losses) <= _UPDATES:
-        if not deadline.allows_another_run():
-            raise deadline.OutOfTime
+        deadline.check()
         outcome = failing.trial.run(dataclasses.replace(changes, shifts=shifts))
         if not outcome.losses or not outcome.slopes or any(map(np.iscomplexobj, outcome.slopes.values())):
             return None
@@ -105,5 +105,5 @@ def losses_before(finding: Finding) -> list[float]:
 
 
 def _history(finding: Finding, name: str) -> list[float]:
-    series = points(finding.trend, getattr(finding.trend, name)) if finding.trend else []
-    return [value for at, value in series if finding.step is None or at < finding.step or name == "learning_rate"]
+    """The values of one series of the trend, from the steps before the failing one."""
+    return [value for at, value in points(finding, name) if finding.step is None or at < finding.step]

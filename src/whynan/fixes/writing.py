@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from whynan.fixes.expressions import same
 from whynan.fixes.script import Edit, EditableFile
 from whynan.fixes.spelling import USUAL_ALIASES
 from whynan.model.trial import TrialError
@@ -16,9 +17,6 @@ from whynan.source.syntax import parse
 
 _LIBRARY_NAME = re.compile(r"(?<![\w.])(?:torch|tensorflow|keras|jax|numpy)(?:\.\w+)+")
 _SAME_LIBRARY = re.compile(r"^tensorflow\.compat\.v[12]|^tensorflow\.(?=keras)")
-_PRECEDENCE: dict[type, int] = {ast.Add: 4, ast.Sub: 4, ast.Mult: 5, ast.Div: 5, ast.MatMult: 5, ast.Pow: 7}
-_PRECEDENCE |= {ast.Mod: 5, ast.FloorDiv: 5}
-_UNARY, _ATOM = 6, 9
 
 
 @dataclass
@@ -70,80 +68,36 @@ def spell(script: EditableFile, form: str) -> Spelled:
 
 
 def replacement(script: EditableFile, node: ast.expr, form: str, operands: Sequence[ast.expr]) -> Edit:
-    """The edit that puts `form`, with the text of `operands` in it, where `node` is."""
-    tree = ast.parse(form, mode="eval")
-    (start, end), text = script.span(node), form
-    bracketed = _is_bracketed(script, node)
-    for hole, outer in _holes(tree):
-        operand = operands[int(hole.id[1])]
-        own = script.text_of(operand)
-        needs = _needs_brackets(operand, hole, outer) or (operand is not node and not _is_whole(own))
-        if needs and operand is node and bracketed:  # take the user's brackets along
-            own, (start, end) = script.text[slice(*bracketed)], bracketed
-        elif needs:
-            own = f"({own})"
-        text = text[: hole.col_offset] + own + text[hole.end_col_offset :]
-    if bracketed and script.text[slice(*bracketed)] == f"({script.text_of(node)})" and _is_whole(text):
-        start, end = bracketed
-    still_bracketed = bracketed and (start, end) != bracketed
-    if not still_bracketed and _needs_brackets(tree.body, node, script.parent(node)):
-        text = f"({text})"
+    """The edit that puts `form`, with the text of `operands` in it, where `node` is.
+
+    Brackets right round the node are taken away, and come back if they are still needed, as a call's are.
+    """
+    (start, end), statement = script.span(node), script.statement(node)
+    if script.text[start - 1 : start] == "(" and script.text[end : end + 1] == ")":
+        start, end = start - 1, end + 1
+    # A statement with a block cannot be parsed apart from its file.
+    first, last = (0, None) if hasattr(statement, "body") else script.span(statement)
+    text = fitted(script.text[first:start], filled(script, form, operands), script.text[end:last])
     return Edit(start, end, text)
 
 
-def _holes(tree: ast.AST) -> list[tuple[ast.Name, ast.AST]]:
-    """The places of a form's operands, each with the node around it. The last comes first."""
-    pairs = [(child, outer) for outer in ast.walk(tree) for child in ast.iter_child_nodes(outer)]
-    holes = [(name, outer) for name, outer in pairs if isinstance(name, ast.Name) and re.fullmatch(r"_\d", name.id)]
-    return sorted(holes, key=lambda pair: -pair[0].col_offset)
+def filled(script: EditableFile, form: str, operands: Sequence[ast.expr]) -> str:
+    """The form with the text of `operands` in the place of `_0` and `_1`."""
+
+    def fill(hole: re.Match[str]) -> str:
+        text = script.text_of(operands[int(hole[1])])
+        return fitted(f"({form[: hole.start()]}", text, f"{form[hole.end() :]})")  # so that it may span lines
+
+    return re.sub(r"\b_(\d)\b", fill, form)
 
 
-def whole_text(script: EditableFile, node: ast.expr) -> str:
-    """The text of an expression, in brackets if it needs them to stand alone."""
-    text = script.text_of(node)
-    return text if _is_whole(text) else f"({text})"
+def fitted(before: str, expression: str, after: str = "") -> str:
+    """The expression, in brackets if it would mean something else without them between `before` and `after`.
 
-
-def _is_whole(text: str) -> bool:
-    """Whether an expression over several lines holds together without the brackets that were round it."""
-    tree = parse(text)
-    return tree is not None and len(tree.body) == 1
-
-
-def _is_bracketed(script: EditableFile, node: ast.expr) -> tuple[int, int] | None:
-    """The span of the node with its own brackets, if it has any."""
-    start, end = script.span(node)
-    before, after = script.text[:start].rstrip(), re.match(r"(\s|#[^\r\n]*)*\)", script.text[end:])
-    outer = script.parent(node)
-    if not before.endswith("(") or after is None:
-        return None
-    if isinstance(outer, ast.Call) and script.span(outer)[1] == end + after.end():
-        return None  # they are the call's
-    if re.search(r"\w$", before[:-1]):
-        return None  # as in `return(x)`, where they also part two words
-    return len(before) - 1, end + after.end()
-
-
-def _precedence(node: ast.AST) -> int:
-    if isinstance(node, ast.BinOp):
-        return _PRECEDENCE.get(type(node.op), 3)
-    if isinstance(node, ast.UnaryOp):
-        return 0 if isinstance(node.op, ast.Not) else _UNARY
-    if isinstance(node, ast.Compare):
-        return 2
-    return 0 if isinstance(node, ast.IfExp | ast.BoolOp | ast.Lambda | ast.NamedExpr | ast.Await) else _ATOM
-
-
-def _needs_brackets(inner: ast.AST, place: ast.AST, outer: ast.AST | None) -> bool:
-    """Whether `inner` needs them to stand at `place`, a child of `outer`."""
-    if isinstance(outer, ast.Attribute | ast.Subscript):
-        return outer.value is place and _precedence(inner) < _ATOM
-    if isinstance(outer, ast.BinOp):
-        binds_first = (outer.left is place) != isinstance(outer.op, ast.Pow)
-        return _precedence(inner) < _precedence(outer) + (not binds_first)
-    if isinstance(outer, ast.UnaryOp | ast.Compare):
-        return _precedence(inner) <= _precedence(outer)
-    return isinstance(inner, ast.NamedExpr)
+    Python's own parser decides, so there is no table of precedence here.
+    """
+    bracketed = f"({expression})"
+    return expression if same(parse(before + expression + after), parse(before + bracketed + after)) else bracketed
 
 
 def with_keyword(script: EditableFile, call: ast.Call, name: str, value: str) -> Edit | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whynan.analysis.graph import Readers, ancestors
+from whynan.analysis.graph import Readers, ancestors, role_of
 from whynan.analysis.numbers import Taint, is_float, ordinary, taint_of
 from whynan.analysis.runs import collect
 from whynan.model.trace import Op, Tensor, Trace, Value
@@ -27,7 +27,7 @@ def severity(tensor: Tensor) -> int:
 
 
 def is_weight(value: Value) -> bool:
-    return value.source is not None and value.source.role == "weight" and "float" in value.dtype
+    return role_of(value) == "weight" and "float" in value.dtype
 
 
 def is_forward(op: Op) -> bool:
@@ -40,7 +40,9 @@ def inputs_of(trace: Trace) -> dict[Value, Array]:
     """All that may be a part of the batch: data from outside, rows cut or stacked, and numbers drawn as data."""
     readers, found = Readers(trace), dict[Value, None]()
     for op in filter(is_forward, trace.ops):
-        found |= dict.fromkeys(v for v in op.operands if _is_data(v) and not all(map(_cuts_rows, readers.of(v))))
+        found |= dict.fromkeys(
+            v for v in op.operands if role_of(v) == "data" and not all(map(_cuts_rows, readers.of(v)))
+        )
         is_drawn = op.phase == "input" and not op.operands and op.name not in ("fill", "empty")
         if is_drawn or _cuts_rows(op) or _collates(op):
             found |= dict.fromkeys(op.outputs)
@@ -48,12 +50,8 @@ def inputs_of(trace: Trace) -> dict[Value, Array]:
     return {value: array for value, array in arrays.items() if array.dtype.kind in "biuf"}
 
 
-def _is_data(value: Value) -> bool:
-    return value.source is not None and value.source.role == "data"
-
-
 def _cuts_rows(op: Op) -> bool:
-    if op.name not in ("index", "move") or not (op.operands and op.outputs and _is_data(op.operands[0])):
+    if op.name not in ("index", "move") or not (op.operands and op.outputs and role_of(op.operands[0]) == "data"):
         return False
     whole, part = op.operands[0].shape, op.outputs[0].shape
     return bool(whole and part) and whole[1:] == part[1:] and whole[0] >= 2 * part[0]
@@ -67,6 +65,12 @@ def _collates(op: Op) -> bool:
         and len(op.operands) > 1
         and op.outputs[0].shape[:1] == (len(op.operands),)
     )
+
+
+def row_peaks(rows: Array) -> Array:
+    """The largest finite magnitude in each row."""
+    magnitudes = np.abs(rows.astype(np.float64))
+    return np.asarray(magnitudes.max(axis=1, initial=0.0, where=np.isfinite(magnitudes)))
 
 
 def fingerprint(array: Array) -> bytes:
@@ -100,10 +104,11 @@ class Baseline:
     def varies(self, value: Value | float) -> bool:
         return value in self.from_batch or value in self.from_weights
 
-    def arrays(self, *values: Value) -> list[Array]:
-        if missing := [value for value in values if value not in self._arrays]:
-            self._arrays |= collect(self.trace, missing)
-        return [self._arrays[value] for value in values]
+    def array(self, value: Value) -> Array:
+        """What a value held. The first request for one that is no part of the batch costs a run."""
+        if value not in self._arrays:
+            self._arrays |= collect(self.trace, [value])
+        return self._arrays[value]
 
     def samples(self, value: Value) -> Array:
         """A part of the batch with one flat row a sample. A layer may read it with its first axes merged."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whynan.analysis.birth import place, written_operands
-from whynan.analysis.graph import ancestors
+from whynan.analysis.graph import ancestors, makers
 from whynan.analysis.numbers import limits, peak
 from whynan.hazards.baseline import Baseline
 from whynan.hazards.ranges import Ranges, spec_for
@@ -17,13 +17,13 @@ from whynan.hazards.suspects import Risk, RiskyOp
 from whynan.model.finding import Elements
 from whynan.model.trace import Op, Value
 from whynan.ops.spec import Kind
-from whynan.ops.table import spec_of
-from whynan.ops.vocabulary import LAYERS
+from whynan.ops.vocabulary import LAYERS, of_kind
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 _NEAR_VALUES = 16
+_SATURATING = of_kind(Kind.SATURATING) | {"softmax"}
 
 
 class Measurement:
@@ -77,10 +77,8 @@ def _saturating(operand: Value, baseline: Baseline) -> Op | None:
     def through(value: Value) -> bool:
         return baseline.varies(value) and value.producer is not None and value.producer.name not in LAYERS
 
-    makers = (value.producer for value in itertools.islice(ancestors([operand], through), _NEAR_VALUES))
-    return next(
-        (op for op in makers if op and (op.name == "softmax" or Kind.SATURATING in spec_of(op.name).kind)), None
-    )
+    behind = makers(itertools.islice(ancestors([operand], through), _NEAR_VALUES))
+    return next((op for op in behind if op.name in _SATURATING), None)
 
 
 def _largest_gap(logits: Array, op: Op) -> float:

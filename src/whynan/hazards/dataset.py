@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
+from whynan.analysis.numbers import peak
+from whynan.hazards.baseline import row_peaks
 from whynan.model.trace import Value
 from whynan.records import objects
 from whynan.records.matching import Cut, cut_of, rows_equal_to, same
@@ -89,10 +90,11 @@ def _in_tables(roots: list[tuple[str, Any]], batch: Rows) -> Dataset | None:
     return Dataset(widest.table.name, len(widest.rows), _sliced(cuts, len(widest.rows)), tables=names)
 
 
-def _length(dataset: object) -> int | None:
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return len(dataset) if isinstance(dataset, Sized) else None
-    return None
+def _length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def _source_of(rows: Array, tables: list[Table]) -> Cut | None:
@@ -145,7 +147,7 @@ def _arrays_in(item: Any) -> Iterator[Array]:
 def scan(dataset: Dataset, batch: Rows, seconds: float) -> Scan:
     """Read records for at most `seconds`, and keep those that are odd in a way that no sample of the batch is."""
     found, deadline, console = Scan(), time.monotonic() + seconds, Console(stderr=True)
-    usual, is_compared = {value: _Usual.of(rows) for value, rows in batch.items()}, False
+    usual, is_compared = {value: _Usual(rows) for value, rows in batch.items()}, False
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("whynan: reading the data", total=dataset.length)
         try:
@@ -164,13 +166,10 @@ def scan(dataset: Dataset, batch: Rows, seconds: float) -> Scan:
     return found
 
 
-def _sizes(rows: Array) -> Array:
-    magnitudes = np.abs(rows.astype(np.float64))
-    return np.asarray(magnitudes.max(axis=1, initial=0.0, where=np.isfinite(magnitudes)))
-
-
-def _odd_rows(rows: Array, sizes: Array, largest: float) -> dict[str, Array]:
-    return {
+def _odd_rows(rows: Array, largest: float) -> dict[str, Array]:
+    """The positions of the rows that stand out, for each way in which some do."""
+    sizes = row_peaks(rows)
+    masks = {
         "non-finite": ~np.isfinite(rows).all(axis=1),
         "extreme": (sizes > _EXTREME * max(largest, 1.0)) & (rows.dtype.kind == "f"),
         "blank": ~rows.any(axis=1),
@@ -178,30 +177,25 @@ def _odd_rows(rows: Array, sizes: Array, largest: float) -> dict[str, Array]:
         "zero": ~rows.all(axis=1) & (sizes > 0),
         "negative": (rows < 0).any(axis=1),
     }
+    return {kind: np.flatnonzero(mask) for kind, mask in masks.items() if mask.any()}
 
 
-@dataclass
 class _Usual:
     """What a part of the batch has shown to do no harm."""
 
-    largest: float
-    kinds: set[str]
-
-    @classmethod
-    def of(cls, rows: Array) -> _Usual:
-        largest = float((sizes := _sizes(rows)).max())
-        return cls(largest, {kind for kind, chosen in _odd_rows(rows, sizes, largest).items() if chosen.any()})
+    def __init__(self, rows: Array) -> None:
+        self.largest = peak(rows)
+        self.kinds = set(_odd_rows(rows, self.largest))
 
 
 def _note(found: Scan, chunk: Rows, usual: dict[Value, _Usual]) -> None:
     """Add the odd records of one chunk to the scan."""
     for value, rows in chunk.items():
-        sizes = _sizes(rows)
-        for kind, chosen in _odd_rows(rows, sizes, usual[value].largest).items():
-            if kind in usual[value].kinds or not chosen.any():
+        for kind, positions in _odd_rows(rows, usual[value].largest).items():
+            if kind in usual[value].kinds:
                 continue
             odd = found.odd_records.setdefault((kind, value), OddRecords(kind, value))
-            positions = np.flatnonzero(chosen)
+            sizes = row_peaks(rows)
             first = int(sizes.argmax() if kind == "extreme" else positions[0])
             if not odd.count or (kind == "extreme" and sizes[first] > odd.size):
                 odd.record = {part: np.array(table[first]) for part, table in chunk.items()}

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from whynan import causes
 from whynan.analysis.graph import ancestors
-from whynan.analysis.numbers import show
+from whynan.analysis.numbers import first, show
 from whynan.hazards.baseline import Baseline, is_weight
 from whynan.hazards.dataset import Dataset, OddRecords
-from whynan.hazards.search import WitnessSearch
-from whynan.model.finding import Hazard, Record, Witness
+from whynan.hazards.search import WitnessSearch, as_hazard
+from whynan.model.finding import Hazard, Record
 from whynan.model.trace import Value
 
 _FACTS = {
@@ -24,11 +22,9 @@ _FACTS = {
 }
 
 
-def prove_record(
-    search: WitnessSearch, baseline: Baseline, dataset: Dataset, odd: OddRecords, words: str
-) -> Hazard | None:
+def prove_record(search: WitnessSearch, dataset: Dataset, odd: OddRecords, words: str) -> Hazard | None:
     """Run the step with an odd record as its first sample. Returns the hazard if it fails for a known cause."""
-    values = {value: baseline.with_sample(value, 0, row) for value, row in odd.record.items()}
+    values = {value: search.baseline.with_sample(value, 0, row) for value, row in odd.record.items()}
     finding = search.diagnose(values, lambda found: found.finding.is_explained) if search.fails_with(values) else None
     if finding is None:
         return None
@@ -37,8 +33,8 @@ def prove_record(
     source = dataset.tables.get(odd.part, dataset.name)
     finding.records = [Record(index, source=source) for index in odd.indices]
     finding.samples, finding.pictures = [], []
-    change = f"the step was run with record {odd.indices[0]} in place of its first sample"
-    return Hazard(**vars(finding), witness=Witness(f"when the run gets to {words}", change, 0.0))
+    change = f"record {odd.indices[0]} in place of its first sample"
+    return as_hazard(finding, f"when the run gets to {words}", change)
 
 
 def describe(odd: OddRecords, name: str) -> str:
@@ -53,18 +49,18 @@ def spoiled_weights(baseline: Baseline) -> list[Value]:
     return list(by_source.values())
 
 
-def prove_weight(search: WitnessSearch, baseline: Baseline, weight: Value) -> Iterator[Hazard]:
+def prove_weight(search: WitnessSearch, weight: Value) -> Hazard | None:
     """Run the step with a look-up of the weight's first bad row. In an embedding it does no harm until then."""
-    (table,) = baseline.arrays(weight)
-    row = int(np.argmax(~np.isfinite(table.reshape(len(table), -1)).all(axis=1))) if table.ndim else 0
+    baseline = search.baseline
+    table = baseline.array(weight)
+    row = first(~np.isfinite(np.atleast_1d(table)))[0]
     lookups = [op for op in baseline.readers.of(weight) if op.name == "index" and len(op.operands) > 1]
     for keys in (value for op in lookups[:1] for value in ancestors(op.operands[1:]) if value in baseline.batch):
         values = {keys: baseline.with_sample(keys, 0, row)}
         if finding := search.diagnose(values, lambda found: causes.named(found.finding.cause).came_with_weights):
             condition = f"when a batch looks up row {row} of {name_of(weight)}, which is not finite already"
-            change = f"the step was run with the first sample's indices set to {row}"
-            yield Hazard(**vars(finding), witness=Witness(condition, change, 0.0))
-            return
+            return as_hazard(finding, condition, f"the first sample's indices set to {row}")
+    return None
 
 
 def name_of(weight: Value) -> str:

@@ -68,7 +68,7 @@ class Inspection:
         data = DataFacts(names, scanned.gap is not None, self._batch_of_one(trace, dataset))
         search = WitnessSearch(baseline, changing, data, start + self._seconds_left)
         if dataset:
-            yield from self._prove_records(search, baseline, dataset, scanned, names)
+            yield from self._prove_records(search, dataset, scanned, names)
         if not coverage.steps:
             yield from self._review_state(search, baseline)
         coverage.steps, coverage.ops = coverage.steps + 1, max(coverage.ops, len(trace.ops))
@@ -102,7 +102,7 @@ class Inspection:
         return dataset, scanned
 
     def _prove_records(
-        self, search: WitnessSearch, baseline: Baseline, dataset: Dataset, scanned: Scan, names: dict[Value, str]
+        self, search: WitnessSearch, dataset: Dataset, scanned: Scan, names: dict[Value, str]
     ) -> Iterator[Hazard]:
         """Try each kind of odd record. A non-finite or extreme one that does no harm still gets a note."""
         for odd in scanned.odd_records.values():
@@ -111,7 +111,7 @@ class Inspection:
                 continue
             table = dataset.tables.get(odd.part)
             words = existing.describe(odd, f"`{table}`" if table else names[odd.part])
-            if hazard := existing.prove_record(search, baseline, dataset, odd, words):
+            if hazard := existing.prove_record(search, dataset, odd, words):
                 yield hazard
             elif is_alarming:
                 self._coverage.notes.append(f"look at {words}, though it is not shown to make a step fail")
@@ -119,7 +119,7 @@ class Inspection:
     def _review_state(self, search: WitnessSearch, baseline: Baseline) -> Iterator[Hazard]:
         """Look at the weights and the optimizers' settings that the run starts with."""
         for weight in existing.spoiled_weights(baseline):
-            if hazard := next(existing.prove_weight(search, baseline, weight), None):
+            if hazard := existing.prove_weight(search, weight):
                 yield hazard
             else:
                 self._coverage.notes.append(f"{existing.name_of(weight)} holds NaN or Inf, which no step has used yet")

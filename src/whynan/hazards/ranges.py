@@ -15,7 +15,7 @@ from whynan.model.trace import Op, Value
 from whynan.ops.spec import NON_NEGATIVE, REALS, SIGNED_UNIT, UNIT, Interval, OpSpec
 from whynan.ops.table import power, spec_of
 
-_WITHIN_OPERAND = ("cast", "mean", "max", "min", "nan_to_num")
+_WITHIN_OPERAND = ("cast", "mean", "max", "min", "nan_to_num", "index")
 _POWERS: dict[str, float] = {"abs": 1, "square": 2}
 _POWERS_IF_POSITIVE = _POWERS | {"rsqrt": -0.5, "reciprocal": -1}
 _RISING: dict[str, Callable[[float], float]] = {
@@ -92,7 +92,7 @@ class Ranges:
             self._follow_softmax(op)
         if name in _RISING:
             return _RISING[name](first.low), _RISING[name](first.high)
-        if name in _WITHIN_OPERAND or name == "index":
+        if name in _WITHIN_OPERAND:
             return first
         if name in ("move", "where"):
             return _hull(given[name == "where" :])

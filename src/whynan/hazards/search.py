@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from whynan import causes
-from whynan.analysis.numbers import is_float, ordinary
-from whynan.analysis.runs import run_until
+from whynan.analysis.numbers import is_float
+from whynan.analysis.runs import collect
 from whynan.causes import overflow
 from whynan.diagnosis import diagnose, remedies
-from whynan.hazards.baseline import FINITE, Baseline, severity
+from whynan.hazards.baseline import FINITE, Baseline, fingerprint, severity
 from whynan.hazards.batches import Batches, DataFacts
 from whynan.hazards.conditions import Measurement
 from whynan.hazards.perturbation import Perturbation
@@ -46,8 +46,13 @@ class _Result:
     """What a cheap run of a changed step showed."""
 
     births: list[tuple[Hashable, str, str]]  # the site, name and phase of each op that made a new non-finite value
-    fails: bool = False
+    fails: bool  # a symptom is not finite, or the run broke off
     broke_off: bool = False  # as when a selection has another size than it had
+
+
+def as_hazard(finding: Finding, condition: str, change: str, distance: float = 0.0) -> Hazard:
+    """The finding of a changed step with its witness. A distance of 0 is for what the program holds already."""
+    return Hazard(**vars(finding), witness=Witness(condition, f"the step was run with {change}", distance))
 
 
 class WitnessSearch:
@@ -57,7 +62,7 @@ class WitnessSearch:
     """
 
     def __init__(self, baseline: Baseline, changing: Changing, data: DataFacts, deadline: float) -> None:
-        self._baseline, self._changing, self._deadline = baseline, changing, deadline
+        self.baseline, self._changing, self._deadline = baseline, changing, deadline
         self._ranges = Ranges(baseline)
         self.suspects = find_suspects(baseline, self._ranges)
         self._batches, self._weights = Batches(baseline, data), Weights(baseline)
@@ -91,11 +96,11 @@ class WitnessSearch:
         for amount in change.amounts:
             if change.reshapes:
                 return [amount]
-            result = self._run(change, amount)
+            result = self._run(change.values(amount))
             if result.broke_off and suspect.risk in (Risk.EMPTY, Risk.MISSING):
                 return [amount]
             births = [birth for birth in result.births if birth[0] == suspect.site or suspect.risk is Risk.MISSING]
-            if (result.fails or result.broke_off) and births:
+            if result.fails and births:
                 smallest = self._smallest(change, amount, births[0])
                 return sorted({amount, *(min(factor * smallest, amount) for factor in _FURTHER)})
         return []
@@ -106,23 +111,24 @@ class WitnessSearch:
         while high > low * _PRECISION and time.monotonic() < self._deadline:
             middle = math.sqrt(low * high)
             result = self._run_anew(change.values(middle))
-            low, high = (
-                (low, middle) if (result.fails or result.broke_off) and birth in result.births else (middle, high)
-            )
+            low, high = (low, middle) if result.fails and birth in result.births else (middle, high)
         return high
 
-    def _run(self, change: Perturbation, amount: float) -> _Result:
-        if (change.key, amount) not in self._results:
+    def _run(self, values: dict[Value, Array]) -> _Result:
+        """Run a changed step, unless the same change has been run for another suspect."""
+        key = frozenset((value, fingerprint(array)) for value, array in values.items())
+        if key not in self._results:
             if time.monotonic() > self._deadline:
                 raise SearchTimedOut
-            self._results[change.key, amount] = self._run_anew(change.values(amount))
-        return self._results[change.key, amount]
+            self._results[key] = self._run_anew(values)
+        return self._results[key]
 
     def _run_anew(self, values: dict[Value, Array]) -> _Result:
         """Run the step with these values, and note where it is worse than it was without them."""
-        trace, before = self._baseline.trace, self._baseline.severities
+        trace, before = self.baseline.trace, self.baseline.severities
         self.runs += 1
-        result, worse = _Result([]), dict[Value, int]()
+        births: list[tuple[Hashable, str, str]] = []
+        worse: dict[Value, int] = {}
 
         def visit(value: Value, tensor: Tensor) -> Array | None:
             if value in values:
@@ -130,19 +136,17 @@ class WitnessSearch:
             if is_float(value.dtype) and (level := severity(tensor)) > before.get(value, FINITE):
                 worse[value], op = level, value.producer
                 if op and all(worse.get(operand, FINITE) < level for operand in op.operands):
-                    result.births.append((site_of(op), op.name, op.phase))
+                    births.append((site_of(op), op.name, op.phase))
             return None
 
         try:
             trace.run(visit)
         except ReplayError:
-            result.broke_off = True
-        result.fails = any(symptom.value in worse and symptom.value not in before for symptom in trace.symptoms)
-        return result
+            return _Result(births, fails=True, broke_off=True)
+        return _Result(births, any(one.value in worse and one.value not in before for one in trace.symptoms))
 
     def fails_with(self, values: dict[Value, Array]) -> bool:
-        result = self._run_anew(values)
-        return result.fails or result.broke_off
+        return self._run_anew(values).fails
 
     def _hazard(self, suspect: RiskyOp, change: Perturbation, amount: float, is_last: bool) -> Hazard | None:
         """Diagnose the changed step. It is a witness only if the blame falls on the risky op itself."""
@@ -162,12 +166,11 @@ class WitnessSearch:
         if finding is None:
             return None
         condition = change.condition or self._measured_condition(suspect, values, finding)
-        witness = Witness(condition, f"the step was run with {change.words(amount)}", change.distance(amount))
-        return Hazard(**vars(finding), witness=witness)
+        return as_hazard(finding, condition, change.words(amount), change.distance(amount))
 
     def diagnose(self, values: dict[Value, Array], accept: Callable[[Diagnosis], bool]) -> Finding | None:
         """The finding of the changed step, with its tested fixes."""
-        with contextlib.suppress(ReplayError), self._changing(self._baseline.trace, values) as changed:
+        with contextlib.suppress(ReplayError), self._changing(self.baseline.trace, values) as changed:
             diagnosis = diagnose(changed, Finding(UNKNOWN, "", step=changed.step), History())
             if diagnosis.born is not None and accept(diagnosis):
                 diagnosis.finding.fixes = remedies.propose(diagnosis)
@@ -178,13 +181,7 @@ class WitnessSearch:
 
     def _measured_condition(self, suspect: RiskyOp, values: dict[Value, Array], finding: Finding) -> str:
         """Say how far the sound step is from the failing one, by the value that decides it."""
-        measurement = Measurement(suspect, self._baseline, self._ranges)
-        value, then = measurement.value, dict(values)
-
-        def visit(visited: Value, tensor: Tensor) -> Array | None:
-            if visited is value:
-                then.setdefault(value, ordinary(tensor.numpy()))
-            return values.get(visited)
-
-        run_until(self._baseline.trace, [value], visit)
-        return measurement.condition(self._baseline.arrays(value)[0], then[value], finding.elements)
+        measurement = Measurement(suspect, self.baseline, self._ranges)
+        value = measurement.value
+        then = collect(self.baseline.trace, [value], lambda visited, _: values.get(visited))[value]
+        return measurement.condition(self.baseline.array(value), then, finding.elements)

@@ -12,11 +12,12 @@ from whynan.hazards.baseline import INFINITE, Baseline
 from whynan.hazards.ranges import Ranges, rounded, spec_for
 from whynan.model.trace import Op, Value
 from whynan.ops.spec import Interval, Kind
-from whynan.ops.vocabulary import ELEMENTWISE, MOVES, SOFTMAXES
+from whynan.ops.vocabulary import ELEMENTWISE, MOVES, SOFTMAXES, names
 
 _OF_MATRICES = Kind.NEEDS_FULL_RANK | Kind.NEEDS_DISTINCT_VALUES
 _TESTS_FOR_NAN = ("isnan", "isfinite", "is_finite", "nansum")
 _SELECTS_BY_MASK = ("index", "nonzero")
+_PASSES_ON_INFINITY = MOVES | names("add sub mul div cast where matmul log_softmax")
 _HAS_NO_ANSWER_FOR_INFINITY = SOFTMAXES | {"attention", "mul", "sub"}
 
 
@@ -77,8 +78,7 @@ def _passes_on_a_mask(op: Op, baseline: Baseline, masked: set[Value]) -> bool:
             for branch in op.inputs[1:]
         ) or not masked.isdisjoint(op.operands)
     is_given = any(value in baseline.batch and baseline.severities.get(value) == INFINITE for value in op.operands)
-    passes = op.name in MOVES or op.name in ("add", "sub", "mul", "div", "cast", "where", "matmul", "log_softmax")
-    return passes and (is_given or not masked.isdisjoint(op.operands))
+    return op.name in _PASSES_ON_INFINITY and (is_given or not masked.isdisjoint(op.operands))
 
 
 def _risk(op: Op, baseline: Baseline, ranges: Ranges, masked: set[Value]) -> tuple[Value, Risk] | None:
@@ -92,7 +92,11 @@ def _risk(op: Op, baseline: Baseline, ranges: Ranges, masked: set[Value]) -> tup
         return None
     if op.name in _HAS_NO_ANSWER_FOR_INFINITY and (infinite := [value for value in op.operands if value in masked]):
         return infinite[0], Risk.MASKED
-    if op.name == "var" and op.attrs.get("correction") and math.prod(first.shape) == baseline.size * _size(op):
+    if (
+        op.name == "var"
+        and op.attrs.get("correction")
+        and math.prod(first.shape) == baseline.size * math.prod(op.outputs[0].shape)
+    ):
         return first, Risk.DEGENERATE
     if spec.kind & (_OF_MATRICES | Kind.LENGTH) or op.name in ("atan2", "weight_norm", "ctc_loss"):
         return first, Risk.DEGENERATE
@@ -121,10 +125,6 @@ def _elementwise_risk(op: Op, reach: Interval) -> Risk | None:
 def _tests_for_nan(op: Op) -> bool:
     compares_with_itself = op.name in ("eq", "ne") and len(op.inputs) == 2 and op.inputs[0] is op.inputs[1]
     return is_float(op.operands[0].dtype) and (op.name.lower() in _TESTS_FOR_NAN or compares_with_itself)
-
-
-def _size(op: Op) -> int:
-    return math.prod(op.outputs[0].shape)
 
 
 def _follow_selection(op: Op, selected: dict[Value, Value]) -> Value | None:

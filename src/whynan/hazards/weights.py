@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from whynan.analysis.birth import place
-from whynan.analysis.graph import ancestors, nearest
+from whynan.analysis.graph import ancestors, nearest, unmoved
 from whynan.analysis.numbers import peak
 from whynan.causes import singular_gradient
 from whynan.hazards.baseline import Baseline, is_weight
@@ -17,10 +17,10 @@ from whynan.hazards.ranges import spec_for
 from whynan.hazards.suspects import Risk, RiskyOp
 from whynan.model.trace import Op, Value
 from whynan.ops.spec import SIGNED_UNIT
-from whynan.ops.vocabulary import LAYERS, MOVES
+from whynan.ops.vocabulary import LAYERS
 
 if TYPE_CHECKING:
-    from whynan.model.trace import Array
+    pass
 
 _LARGEST_ACTIVATION = 250.0
 _LARGEST_IN_FLOAT64 = 1600.0  # as its exponentials reach about seven times as far
@@ -58,13 +58,16 @@ class Weights:
         for layer in layers:
             if self._baseline.peak(layer.output):
                 yield self._grown(layer)
-            if layer.bias is not None:
-                yield from (self._moved_bias(layer, layer.bias, sign) for sign in (-1, 1))
+            if layer.bias:
+                size = self._baseline.peak(layer.output) or 1.0
+                yield from self._shifts(layer.bias, _name(layer.bias, layer.op, True), (_largest(layer.output),), size)
         for layer, weight in itertools.product(layers, parameters) if _takes_a_cosine(suspect) else ():
             if len(weight.shape) == len(layer.output.shape) == 2 and layer.output.shape[1] in weight.shape:
                 yield self._aligned(weight, layer)
         for weight in parameters:
-            yield from (self._moved(weight, sign) for sign in (-1, 1))
+            size = peak(self._baseline.array(weight)) or 1.0
+            most = _PARAMETER_MOVES * max(size, 1.0)
+            yield from self._shifts(weight, self._parameter_name(weight), (most / 10, most), size)
 
     def _behind(self, operand: Value) -> tuple[list[_Layer], list[Value]]:
         """The nearest layers, and the other weights between them and the operand."""
@@ -85,16 +88,15 @@ class Weights:
         """The layer that this op is, if it has weights. Its bias may be added by the next op."""
         if op.name not in LAYERS and op.name != "index":
             return None
-        weights = sorted(filter(None, map(_weight_in, op.operands)), key=lambda weight: len(weight.shape))
+        weights = _weights_of(op)
         if not weights or (len(weights[-1].shape) < 2 and op.name == "index"):
             return None
         matrix, output = weights[-1], op.outputs[0]
         if len(weights) > 1:
             return _Layer(op, matrix, weights[0] if len(weights[0].shape) == 1 else None, output)
         for adding in self._baseline.readers.of(output):
-            bias = next(filter(None, map(_weight_in, adding.operands)), None) if adding.name == "add" else None
-            if bias is not None:
-                return _Layer(op, matrix, bias, adding.outputs[0])
+            if adding.name == "add" and (biases := _weights_of(adding)):
+                return _Layer(op, matrix, biases[0], adding.outputs[0])
         return _Layer(op, matrix, None, output)
 
     def _grown(self, layer: _Layer) -> Perturbation:
@@ -102,68 +104,54 @@ class Weights:
         weights = list(filter(None, (layer.matrix, layer.bias)))
         names = " and ".join(_name(weight, layer.op, weight is layer.bias) for weight in weights)
 
-        def values(factor: float) -> dict[Value, Array]:
-            return {weight: old * factor for weight, old in zip(weights, self._baseline.arrays(*weights), strict=True)}
-
         return Perturbation(
-            ("grown", layer.op),
-            values,
+            lambda factor: {weight: self._baseline.array(weight) * factor for weight in weights},
             lambda factor: f"{names} multiplied by {factor:.3g}",
             amounts=(max(_largest(layer.output) / self._baseline.peak(layer.output), 2.0),),
             least=1.0,
-            distance=lambda factor: factor,
         )
 
-    def _moved_bias(self, layer: _Layer, bias: Value, sign: int) -> Perturbation:
-        size = self._baseline.peak(layer.output) or 1.0
-        return self._shift(bias, _name(bias, layer.op, True), sign, (_largest(layer.output),), size)
+    def _shifts(self, weight: Value, name: str, amounts: tuple[float, ...], size: float) -> Iterator[Perturbation]:
+        """Move a weight down, and then up. `size` is what the amounts are measured against."""
 
-    def _moved(self, weight: Value, sign: int) -> Perturbation:
-        size = peak(self._baseline.arrays(weight)[0]) or 1.0
-        most = _PARAMETER_MOVES * max(size, 1.0)
-        reader = next(iter(self._baseline.readers.of(weight)))
-        return self._shift(weight, _name(weight, reader), sign, (most / 10, most), size)
+        def shift(sign: int, verb: str) -> Perturbation:
+            return Perturbation(
+                lambda amount: {weight: self._baseline.array(weight) + sign * amount},
+                lambda amount: f"{name} {verb} by {amount:.3g}",
+                amounts=amounts,
+                least=min(size, *amounts) / 100,
+                distance=lambda amount: 1 + amount / size,
+            )
 
-    def _shift(self, weight: Value, name: str, sign: int, amounts: tuple[float, ...], size: float) -> Perturbation:
-        return Perturbation(
-            ("moved", weight, sign),
-            lambda amount: {weight: self._baseline.arrays(weight)[0] + sign * amount},
-            lambda amount: f"{name} {'raised' if sign > 0 else 'lowered'} by {amount:.3g}",
-            amounts=amounts,
-            least=min(size, *amounts) / 100,
-            distance=lambda amount: 1 + amount / size,
-        )
+        yield shift(-1, "lowered")
+        yield shift(1, "raised")
+
+    def _parameter_name(self, weight: Value) -> str:
+        """What to call a weight that is in no layer."""
+        return _name(weight, self._baseline.readers.of(weight)[0])
 
     def _aligned(self, weight: Value, layer: _Layer) -> Perturbation:
-        centres, features = self._baseline.arrays(weight, layer.output)
-        centres = centres.copy()
+        centres, features = self._baseline.array(weight).copy(), self._baseline.array(layer.output)
         rows = centres if centres.shape[1] == features.shape[1] else centres.T
         rows[: len(features)] = features[: len(rows)]
-        name = _name(weight, self._baseline.readers.of(weight)[0])
+        name = self._parameter_name(weight)
         words = f"{name} set to the results of the {layer.op.name}{place(layer.op)}"
         condition = f"once a sample's features point the same way as their vector in {name}"
-        change = single(("aligned", weight, layer.op), {weight: centres}, words, condition)
-        change.distance = lambda _: _TRAINED
-        return change
+        return single({weight: centres}, words, condition, _TRAINED)
 
     def _pruned(self, weight: Value) -> Perturbation:
-        array = self._baseline.arrays(weight)[0].copy()
+        array = self._baseline.array(weight).copy()
         array[0] = array[:, 0] = 0
-        name = _name(weight, self._baseline.readers.of(weight)[0])
+        name = self._parameter_name(weight)
         condition = f"once a row or a column of {name} is all 0, as pruning or a sparsity penalty leaves it"
-        change = single(("pruned", weight), {weight: array}, f"the first row and column of {name} set to 0", condition)
-        change.distance, change.cause = lambda _: _TRAINED, singular_gradient.CAUSE
-        return change
+        words = f"the first row and column of {name} set to 0"
+        return single({weight: array}, words, condition, _TRAINED, cause=singular_gradient.CAUSE)
 
 
-def _weight_in(value: Value) -> Value | None:
-    """The weight that this is, but for its layout and dtype."""
-    for step in itertools.islice(ancestors([value]), 6):
-        if is_weight(step):
-            return step
-        if step.producer is None or step.producer.name not in MOVES | {"cast"}:
-            break
-    return None
+def _weights_of(op: Op) -> list[Value]:
+    """The weights that an op reads, in whatever layout and dtype. Those with the fewest axes come first."""
+    originals = filter(None, map(unmoved, op.operands))
+    return sorted(filter(is_weight, originals), key=lambda weight: len(weight.shape))
 
 
 def _takes_a_cosine(suspect: RiskyOp) -> bool:
