@@ -12,11 +12,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from whynan.kernels.probe.plan import Request
-from whynan.kernels.probe.results import Fault, Remark, Results, Sweep
+from whynan.kernels.probe.results import Crash, Fault, Remark, Results, Sweep
 from whynan.kernels.probe.sweep import Progress
 from whynan.reports.text import printable
 
 T = TypeVar("T")
+Result = TypeVar("Result", Fault, Crash, Remark)
 K = TypeVar("K", bound=Hashable)
 
 _PIPE_WIDTH = 120
@@ -33,17 +34,14 @@ def progress_bar() -> Iterator[Progress]:
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.fields[at]}", markup=False, table_column=Column(width=32, no_wrap=True)),
     )
-    tasks: dict[str, progress.TaskID] = {}
     bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
+    task = bar.add_task("", at="")
+
     def update(framework: str, at: str, done: int, total: int) -> None:
-        if framework not in tasks:
-            for task in tasks.values():
-                bar.update(task, visible=False)
-            tasks[framework] = bar.add_task(framework, total=total, at=at)
-            if not console.is_terminal:
-                console.print(f"whynan: probing {framework}...")
-        bar.update(tasks[framework], completed=done, total=total, at=at)
+        if framework != bar.tasks[0].description and not console.is_terminal:
+            console.print(f"whynan: probing {framework}...")
+        bar.update(task, description=framework, completed=done, total=total, at=at)
 
     with bar:
         yield update
@@ -70,8 +68,8 @@ def _show_sweep(console: Console, sweep: Sweep, results: Results) -> None:
     def say(text: str, style: str | None = None) -> None:
         console.print(printable(text), style=style)
 
-    def own(remarks: list[Remark]) -> dict[str, list[Remark]]:
-        return _grouped((one for one in remarks if one.framework == sweep.framework), lambda one: one.reason)
+    def own(results: list[Result]) -> list[Result]:
+        return [result for result in results if result.framework == sweep.framework]
 
     if sweep.error:
         say(f"{sweep.framework} was not probed: {sweep.error}\n", "yellow")
@@ -79,18 +77,15 @@ def _show_sweep(console: Console, sweep: Sweep, results: Results) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in sweep.versions.items())
     say(f"{sweep.framework} on {sweep.device}: {versions}", "bold")
     say(f"{_count(sweep.ops, 'op')} in {_count(sweep.trials, 'experiment')}, {sweep.seconds:.0f} s")
-    if faults := [fault for fault in results.faults if fault.framework == sweep.framework]:
+    if faults := own(results.faults):
         console.print(_table(faults))
-    for crash in results.crashes:
-        if crash.framework == sweep.framework:
-            say(
-                f"{crash.op} {crash.what}, in {crash.call} ({crash.dtype}, {crash.direction}, {crash.execution})", "red"
-            )
+    for crash in own(results.crashes):
+        say(f"{crash.op} {crash.what}, in {crash.call} ({crash.dtype}, {crash.direction}, {crash.execution})", "red")
     for title, remarks in (("Meant to drop NaN", results.documented), ("Could not run", results.skipped)):
-        if groups := own(remarks):
+        if groups := _grouped(own(remarks), lambda remark: remark.reason):
             parts = (f"{', '.join(one.op for one in group)} ({reason})" for reason, group in groups.items())
             say(f"{title}: {'; '.join(parts)}")
-    for reason in own(results.unconfirmed):
+    for reason in dict.fromkeys(remark.reason for remark in own(results.unconfirmed)):
         say(f"Not confirmed: {reason}")
     if sweep.not_reached:
         say(f"Time ran out before the last {_count(sweep.not_reached, 'experiment')}. Use --op, or --full.", "yellow")
@@ -107,7 +102,7 @@ def _table(faults: list[Fault]) -> Table:
         pad_edge=False,
         collapse_padding=True,
     )
-    ordered = [fault for group in _grouped(faults, lambda fault: fault.op).values() for fault in group]
+    ordered = sorted(faults, key=lambda fault: fault.op)
     rows = _grouped(ordered, lambda fault: (fault.op, fault.planted, fault.operand, _where(fault), fault.boundary))
     for (op, planted, operand, where, boundary), group in rows.items():
         dtypes = " ".join(dict.fromkeys(fault.dtype.replace("float", "f") for fault in group))

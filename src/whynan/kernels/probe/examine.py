@@ -63,17 +63,14 @@ class Examiner:
         return Fault(
             self.framework,
             experiment.kernel.op,
-            setting.dtype,
             got=loss.got,
             boundary=boundary.describe(axes),
             reproducer=experiment.script(loss.operand, loss.index, loss.planted, loss.position, remark),
             call=experiment.kernel.call,
             planted=planted,
             operand=loss.operand,
-            direction=setting.direction,
-            execution=setting.execution,
-            layout=setting.layout,
             sizes=experiment.sizes,
+            **vars(setting),
         )
 
     def _is_faulty(self, found: Experiment, planted: Planted, operand: str, axis: str, size: int) -> bool | None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from whynan.analysis.numbers import Index, show_index
 from whynan.kernels.backend import UPSTREAM, Argument, Backend, Kernel, KernelCode, Setting
 
 if TYPE_CHECKING:
@@ -38,21 +40,21 @@ class Experiment:
             first_line = str(error).strip().partition("\n")[0]
             raise Unsupported(f"{type(error).__name__}: {first_line[:200]}") from error
 
-    def run(self, name: str, index: str, value: float) -> Array | None:
+    def run(self, name: str, index: Index, value: float) -> Array | None:
         """Every output element in one flat array, with `name[index] = value`. None if the op refuses that value."""
         changed = self.arrays[name].copy()
-        changed[_parse(index)] = value
+        changed[index] = value
         try:
             outputs = self._run(self.arrays | {name: changed})
         except Exception:
             return None
         return outputs if outputs.shape == self.baseline.shape else None
 
-    def script(self, name: str, index: str, planted: float, position: int, remark: str) -> str:
+    def script(self, name: str, index: Index, planted: float, position: int, remark: str) -> str:
         """A program that plants the value, and prints the output element at `position` in the flat array."""
         value = "np.nan" if np.isnan(planted) else "np.inf" if planted > 0 else "-np.inf"
         lines = ["import numpy as np", *self._program.setup, "", *self._drawing()]
-        lines += [f"{name}[{index}] = {value}", *self._program.body]
+        lines += [f"{name}{show_index(index) or '[...]'} = {value}", *self._program.body]
         return "\n".join([*lines, f"print(float({self._element(position)}))  # {remark}", ""])
 
     def _drawing(self) -> list[str]:
@@ -74,12 +76,12 @@ class Experiment:
         return np.concatenate([output.ravel() for output in outputs])
 
     def _element(self, position: int) -> str:
+        """The expression for one element of the flat array of outputs."""
         for number, shape in enumerate(self._shapes):
-            size = int(np.prod(shape))
-            if position < size:
+            if position < math.prod(shape):
                 tensor = "y" if self.setting.direction == "forward" else f"grads[{number}]"
-                return f"{tensor}[{', '.join(map(str, np.unravel_index(position, shape)))}]" if shape else tensor
-            position -= size
+                return tensor + show_index(np.unravel_index(position, shape))
+            position -= math.prod(shape)
         raise IndexError(position)
 
 
@@ -88,7 +90,3 @@ def _define(program: KernelCode, names: list[str], result: str) -> Callable[...,
     namespace: dict[str, Any] = {"np": np}
     exec("\n".join([*program.setup, f"def run({', '.join(names)}):", body]), namespace)
     return namespace["run"]
-
-
-def _parse(index: str) -> Any:
-    return ... if index == "..." else tuple(int(part) for part in index.split(","))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from whynan.analysis.numbers import Index, limits
 from whynan.kernels.backend import UPSTREAM
 from whynan.kernels.probe.experiment import Experiment
 
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 Planted = Literal["NaN", "Inf"]
 PLANTED: tuple[Planted, ...] = ("NaN", "Inf")
 
-_EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _FAR = 9.0  # beyond every operand's range, so that the element wins any max or min
 _NUDGE = 1e-2
 _RUNGS = (1e2, 3e3, 6e4)  # float16 ends at 65504
@@ -33,7 +33,7 @@ class LostNan:
     """`operand[index] = planted` gave `got` at `position` among the outputs."""
 
     operand: str
-    index: str
+    index: Index
     planted: float
     position: int
     got: float
@@ -52,25 +52,25 @@ def _is_saved(experiment: Experiment, name: str) -> bool:
     return experiment.setting.direction == "backward" and name != UPSTREAM
 
 
-def places(experiment: Experiment, name: str) -> list[str]:
+def places(experiment: Experiment, name: str) -> list[Index]:
     """Single elements. A comparison keeps or drops a NaN by which side it is on, and vector code has a tail."""
     shape = experiment.arrays[name].shape
     corners = zip(*((size // 2, 0, min(1, size - 1), size - 1) for size in shape), strict=True)
-    return list(dict.fromkeys(", ".join(map(str, corner)) for corner in corners)) or ["..."]
+    return list(dict.fromkeys(corners)) or [()]
 
 
-def _patterns(experiment: Experiment, name: str, planted: Planted) -> list[str]:
-    """Everything at once, single elements, and a whole row."""
+def _patterns(experiment: Experiment, name: str, planted: Planted) -> list[Index]:
+    """Where to plant: everywhere at once, which is the empty index, in single elements, and in a whole row."""
     singles = places(experiment, name)
     if _is_saved(experiment, name):
         return singles if planted == "NaN" else []
     if planted == "Inf":
-        return ["...", singles[0]]
-    row = singles[-1].rpartition(",")[0]
-    return ["...", *singles, *([row] if row else [])]
+        return [(), singles[0]]
+    row = singles[-1][:-1]
+    return list(dict.fromkeys([(), *singles, row]))
 
 
-def _lost_nan(experiment: Experiment, name: str, index: str) -> LostNan | None:
+def _lost_nan(experiment: Experiment, name: str, index: Index) -> LostNan | None:
     outputs = experiment.run(name, index, math.nan)
     if outputs is None:  # an exception is loud, so nothing is lost
         return None
@@ -91,10 +91,13 @@ def _lost_nan(experiment: Experiment, name: str, index: str) -> LostNan | None:
 def _differ(experiment: Experiment, before: Array, after: Array | None) -> Array:
     if after is None:
         return np.zeros(before.shape, bool)
-    return np.abs(after - before) > 8 * _EPSILON[experiment.setting.dtype] * (np.abs(after) + np.abs(before)) + 1e-6
+    return (
+        np.abs(after - before)
+        > 8 * float(limits(experiment.setting.dtype).eps) * (np.abs(after) + np.abs(before)) + 1e-6
+    )
 
 
-def _follows_smoothly(experiment: Experiment, name: str, index: str) -> Array:
+def _follows_smoothly(experiment: Experiment, name: str, index: Index) -> Array:
     """The gradients that are computed from the element, rather than chosen by it.
 
     ReLU's gradient only asks which side of 0 its input is on. That is a jump, and two small steps cannot both cross it.
@@ -108,7 +111,7 @@ def _follows_smoothly(experiment: Experiment, name: str, index: str) -> Array:
     return follows
 
 
-def _lost_inf(experiment: Experiment, name: str, index: str) -> LostNan | None:
+def _lost_inf(experiment: Experiment, name: str, index: Index) -> LostNan | None:
     for sign in (1, -1) if experiment.operands[name].low < 0 else (1,):
         outputs = experiment.run(name, index, sign * math.inf)
         if outputs is None:
@@ -126,6 +129,6 @@ def _lost_inf(experiment: Experiment, name: str, index: str) -> LostNan | None:
     return None
 
 
-def _first(name: str, index: str, planted: float, outputs: Array, lost: Array) -> LostNan | None:
+def _first(name: str, index: Index, planted: float, outputs: Array, lost: Array) -> LostNan | None:
     position = int(lost.argmax())
     return LostNan(name, index, planted, position, float(outputs[position])) if lost[position] else None

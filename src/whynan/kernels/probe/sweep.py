@@ -78,10 +78,10 @@ class _Sweeper:
         except child.Died as death:
             if not self.job:
                 raise InputError(f"could not be started; it {death}") from None
-            details = {key: self.job[key] for key in ("op", "dtype", "call", "direction", "execution")}
-            self.order.crashes.append(Crash(self.sweep.framework, what=str(death), **details))
+            crash = from_json(Crash, self.job | {"framework": self.sweep.framework, "what": str(death)})
             if not isinstance(death, child.Hung):  # that would double the wait
-                self.order.crashes[-1].reproducer = self._isolate()
+                crash.reproducer = self._isolate()
+            self.order.crashes.append(crash)
             return False
         return True
 

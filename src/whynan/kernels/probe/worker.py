@@ -95,7 +95,7 @@ class _Worker:
         self.send("start", execution=job.setting.execution)
         experiment = Experiment(backend, job.kernel, job.setting, job.sizes)
         for name in job.kernel.floats:
-            for index, value in itertools.product(["...", *places(experiment, name)], [math.nan, math.inf, -math.inf]):
+            for index, value in itertools.product([(), *places(experiment, name)], [math.nan, math.inf, -math.inf]):
                 script = experiment.script(name, index, value, 0, "the process dies before this")
                 self.send("trying", script=script)
                 _run_script(script)
@@ -126,7 +126,3 @@ def main() -> None:
     except InputError as error:
         worker.send("refused", message=str(error), no_such_op=isinstance(error, plan.NoSuchOp))
     worker.send("end")
-
-
-if __name__ == "__main__":
-    main()

@@ -16,7 +16,8 @@ _QUERIES = real(1, 2, "queries", "features")
 _KEYS = real(1, 2, "length", "features")
 _SDPA = "scaled_dot_product_attention"
 
-_CONVOLUTION = [
+KERNELS = [
+    # Convolutions and matrix products.
     *family("conv1d", "F.{op}(x, w, b)", x=_SIGNAL, w=real(2, "channels", 3), b=real(2)),
     *family(
         "conv2d",
@@ -35,18 +36,14 @@ _CONVOLUTION = [
     *family("matmul", "torch.{op}(x, w)", x=real(2, "rows", "length"), w=real(2, "length", "features")),
     *family("mv", "torch.{op}(x, w)", x=_MATRIX, w=_VECTOR),
     *family("dot outer", "torch.{op}(x, w)", x=_VECTOR, w=_VECTOR),
-]
-
-_POOLING = [
+    # Pooling.
     *family("max_pool1d avg_pool1d adaptive_max_pool1d adaptive_avg_pool1d", "F.{op}(x, 2)", x=_SIGNAL),
     *family("max_pool2d avg_pool2d", "F.{op}(x, {mode})", ["2", "3, stride=2, padding=1, ceil_mode=True"], x=_IMAGE),
     *family("adaptive_max_pool2d adaptive_avg_pool2d", "F.{op}(x, {mode})", ["1", "3"], x=_IMAGE),
     *family("max_pool3d avg_pool3d adaptive_max_pool3d adaptive_avg_pool3d", "F.{op}(x, 2)", x=_VOLUME),
     *family("lp_pool2d", "F.{op}(x, 2, 2)", x=_IMAGE),
     *family("fractional_max_pool2d", "F.{op}(x, 2, output_size=2)", x=_IMAGE),
-]
-
-_SEQUENCES = [
+    # Attention, recurrent cells and embeddings.
     *family(_SDPA, "F.{op}(q, k, v, {mode})", ["", "is_causal=True"], q=_QUERIES, k=_KEYS, v=_KEYS),
     *family(_SDPA, "F.{op}(q, k, v, attn_mask=mask)", q=_QUERIES, k=_KEYS, v=_KEYS, mask=fixed("queries", "length")),
     *family(
@@ -72,9 +69,7 @@ _SEQUENCES = [
         ids=indices("rows", 3, below=3),
         w=real(3, "length"),
     ),
-]
-
-_NORMALISATION = [
+    # Normalisation.
     *family("softmax log_softmax", "F.{op}(x, {mode})", ["-1", "0"], x=_MATRIX),
     *family("layer_norm rms_norm", "F.{op}(x, w.shape, w)", x=_MATRIX, w=_VECTOR),
     *family("batch_norm", "F.{op}(x, None, None, w, b, training=True)", x=_IMAGE, w=_CHANNEL, b=_CHANNEL),
@@ -84,9 +79,7 @@ _NORMALISATION = [
     *family("local_response_norm", "F.{op}(x, 2)", x=_SIGNAL),
     *family("normalize", "F.{op}(x)", x=_MATRIX),
     *family("renorm", "torch.{op}(x, 2, 0, 1.0)", x=_MATRIX),
-]
-
-_ELEMENTWISE = [
+    # Activations and other elementwise ops.
     *family(
         "relu relu6 leaky_relu elu selu celu silu mish softplus softsign hardtanh hardsigmoid hardswish hardshrink "
         "softshrink tanhshrink logsigmoid",
@@ -114,9 +107,7 @@ _ELEMENTWISE = [
     *family("div pow remainder fmod xlogy", "torch.{op}(x, z)", x=positive("length"), z=positive("length")),
     *family("lerp addcmul", "torch.{op}(x, z, w)", x=_VECTOR, z=_VECTOR, w=_VECTOR),
     *family("fake_quantize_per_tensor_affine", "torch.{op}(x, 0.1, 0, -128, 127)", x=_VECTOR),
-]
-
-_REDUCTIONS = [
+    # Reductions.
     *family("amax amin", "torch.{op}(x, {mode})", ["-1", "0"], x=_MATRIX),
     *family("sum mean prod var std logsumexp cumsum cumprod logcumsumexp", "torch.{op}(x, -1)", x=_MATRIX),
     *family("max min median", "torch.{op}(x)", x=_MATRIX),
@@ -132,16 +123,12 @@ _REDUCTIONS = [
         ids=indices("length", below=2),
         z=_VECTOR,
     ),
-]
-
-_DISTANCES = [
+    # Distances.
     *family("cdist", "torch.{op}(x, z, p={mode})", ["2", "1", "torch.inf"], x=_MATRIX, z=_MATRIX),
     *family("cdist", "torch.{op}(x, z, compute_mode='use_mm_for_euclid_dist')", x=_MATRIX, z=real("queries", "length")),
     *family("pdist", "F.{op}(x, p={mode})", ["2", "torch.inf"], x=_MATRIX),
     *family("pairwise_distance cosine_similarity", "F.{op}(x, z)", x=_MATRIX, z=_MATRIX),
-]
-
-_LOSSES = [
+    # Losses.
     *family(
         "mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss poisson_nll_loss",
         "F.{op}(x, t, {mode})",
@@ -169,9 +156,7 @@ _LOSSES = [
         x=real("length", 1, 3),
         labels=indices(1, 1, below=2),
     ),
-]
-
-_SAMPLING = [
+    # Interpolation and random draws.
     *family("interpolate", "F.{op}(x, (3, 7), mode='{mode}')", ["nearest", "bilinear", "bicubic", "area"], x=_IMAGE),
     *family("interpolate", "F.{op}(x, (3, 3), mode='bilinear', antialias=True)", x=_IMAGE),
     *family(
@@ -190,9 +175,7 @@ _SAMPLING = [
     *family("dropout gumbel_softmax", "F.{op}(x)", x=_MATRIX),
     *family("normal", "torch.{op}(x, std)", x=_VECTOR, std=positive("length")),
     *family("bernoulli", "torch.{op}(x)", x=fraction("length")),
-]
-
-_DOCUMENTED = [
+    # Ops that are meant to drop NaN.
     *family("nansum nanmean nanmedian", "torch.{op}(x)", documented="ignores NaN", x=_VECTOR),
     *family("nanquantile", "torch.{op}(x, 0.3)", documented="ignores NaN", x=_VECTOR),
     *family("fmax fmin", "torch.{op}(x, z)", documented="ignores NaN", x=_VECTOR, z=_VECTOR),
@@ -203,17 +186,4 @@ _DOCUMENTED = [
         "topk kthvalue", "torch.{op}(x, 2).values", documented="puts NaN in order, as the largest value", x=_VECTOR
     ),
     *family("copysign", "torch.{op}(x, z)", documented="reads only the sign bit", x=_VECTOR, z=_VECTOR),
-]
-
-KERNELS = [
-    *_CONVOLUTION,
-    *_POOLING,
-    *_SEQUENCES,
-    *_NORMALISATION,
-    *_ELEMENTWISE,
-    *_REDUCTIONS,
-    *_DISTANCES,
-    *_LOSSES,
-    *_SAMPLING,
-    *_DOCUMENTED,
 ]
