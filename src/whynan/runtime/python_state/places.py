@@ -8,7 +8,6 @@ import random
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from types import CellType
 from typing import Any, NamedTuple
 
 ABSENT = object()  # in place of an attribute that is not set
@@ -33,14 +32,19 @@ def _read_dict(table: dict[Any, Any]) -> Contents:
     return (*kind.keys(table), *kind.values(table))
 
 
+def _as_dict(contents: Contents) -> dict[Any, Any]:
+    """The dictionary that was read as its keys, followed by its values."""
+    return dict(zip(contents, contents[len(contents) // 2 :], strict=False))
+
+
 def _write_dict(table: dict[Any, Any], contents: Contents) -> None:
     """It is never emptied on the way, as it may be the `__dict__` of an object that another thread reads."""
     kind: Any = OrderedDict if isinstance(table, OrderedDict) else dict  # a subclass may refuse changes
-    keys, values = contents[: len(contents) // 2], contents[len(contents) // 2 :]
-    for key in set(kind.keys(table)).difference(keys):
+    wanted = _as_dict(contents)
+    for key in kind.keys(table) - wanted.keys():
         kind.__delitem__(table, key)
-    is_in_order = tuple(kind.keys(table)) == keys
-    for key, value in zip(keys, values, strict=True):
+    is_in_order = list(kind.keys(table)) == list(wanted)
+    for key, value in wanted.items():
         if not is_in_order and kind.__contains__(table, key):
             kind.__delitem__(table, key)
         kind.__setitem__(table, key, value)
@@ -56,20 +60,6 @@ def _write_set(members: set[Any], contents: Contents) -> None:
     members.update(contents)
 
 
-def _read_cell(cell: CellType) -> Contents:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:
-        return (ABSENT,)
-
-
-def _write_cell(cell: CellType, contents: Contents) -> None:
-    if contents[0] is ABSENT:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = contents[0]
-
-
 def _write_name(named: tuple[dict[str, Any], str], contents: Contents) -> None:
     if contents[0] is ABSENT:
         named[0].pop(named[1], None)
@@ -78,7 +68,7 @@ def _write_name(named: tuple[dict[str, Any], str], contents: Contents) -> None:
 
 
 def _write_class(kind: type, contents: Contents) -> None:
-    wanted = dict(zip(contents[: len(contents) // 2], contents[len(contents) // 2 :], strict=True))
+    wanted = _as_dict(contents)
     for name in vars(kind).keys() - wanted.keys():
         delattr(kind, name)
     for name, value in wanted.items():
@@ -89,7 +79,7 @@ def _write_class(kind: type, contents: Contents) -> None:
 def _read_slot(slot: tuple[Any, Any]) -> Contents:
     try:
         return (slot[1].__get__(slot[0]),)
-    except AttributeError:
+    except (AttributeError, ValueError):  # an empty cell raises the second
         return (ABSENT,)
 
 
@@ -107,10 +97,9 @@ def _write_array(array: Any, contents: Contents) -> None:
 DICT = Access(_read_dict, _write_dict)
 SEQUENCE = Access(tuple, _write_sequence)  # a list or a deque
 SET = Access(tuple, _write_set)
-CELL = Access(_read_cell, _write_cell)
 GLOBAL = Access(lambda named: (named[0].get(named[1], ABSENT),), _write_name)  # a namespace, and a name in it
 CLASS = Access(lambda kind: (*vars(kind), *vars(kind).values()), _write_class)
-SLOT = Access(_read_slot, _write_slot)  # an object, and the descriptor of one of its `__slots__`
+SLOT = Access(_read_slot, _write_slot)  # an object or a closure's cell, and the descriptor of what it holds
 ARRAY = Access(lambda array: (array.tobytes(),), _write_array)
 RANDOM = Access(lambda source: (source.getstate(),), lambda source, saved: source.setstate(saved[0]), True)
 BIT_GENERATOR = Access(lambda bits: (bits.state,), lambda bits, saved: setattr(bits, "state", saved[0]), True)

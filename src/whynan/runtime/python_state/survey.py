@@ -10,8 +10,8 @@ import random
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from collections.abc import Callable, Iterable
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from whynan.runtime.python_state import places
@@ -37,12 +37,14 @@ class ReachableState:
         self.is_complete = True
         self._leaves, self._follow_globals = leaves, follow_globals
         self._seen: dict[int, object] = {}
-        self._facts: dict[int, tuple[bool, list[Any]]] = {}
+        # Cached for this survey only, so that no class is kept alive.
+        is_channel: Callable[[type], bool] = functools.cache(_is_channel)
+        self._slots = functools.cache(_slots)
         self._names: set[tuple[int, str]] = set()
         self._pending: deque[Any] = deque(roots)
         while self._pending and len(self._seen) < _MAX_OBJECTS:
             item = self._pending.popleft()
-            if self._facts_of(type(item))[0]:
+            if is_channel(type(item)):
                 self.has_channel |= item is not sys.stdout and item is not sys.stderr
             elif id(item) not in self._seen:
                 self._seen[id(item)] = item
@@ -51,11 +53,6 @@ class ReachableState:
 
     def has_reached(self, item: object) -> bool:
         return id(item) in self._seen
-
-    def _facts_of(self, kind: type) -> tuple[bool, list[Any]]:
-        if id(kind) not in self._facts:
-            self._facts[id(kind)] = _is_channel(kind), _slots(kind)
-        return self._facts[id(kind)]
 
     def _follow(self, items: Iterable[Any]) -> None:
         self._pending.extend([item for item in items if type(item) not in _ATOMS])
@@ -90,7 +87,7 @@ class ReachableState:
             return
         with contextlib.suppress(AttributeError):
             self._follow([object.__getattribute__(item, "__dict__")])
-        for slot in self._facts_of(kind)[1]:
+        for slot in self._slots(kind):
             self._add(places.SLOT, (item, slot))
         if id(kind) not in self._seen:
             self._follow([kind])
@@ -111,7 +108,7 @@ class ReachableState:
         for cell in function.__closure__ or ():
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
-                self._add(places.CELL, cell)
+                self._add(places.SLOT, (cell, CellType.cell_contents))
         if is_user_file(filename):
             self._follow([function.__defaults__, function.__kwdefaults__, vars(function)])
             names, attributes = _names_in(function.__code__)

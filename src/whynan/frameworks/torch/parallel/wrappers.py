@@ -30,22 +30,15 @@ def wrappers_on_the_heap() -> list[torch.nn.Module]:
 @contextlib.contextmanager
 def unwrapped(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
     """Let Python that is run again as a whole call a model without moving its wrapper's state on."""
-    tables = [
-        table
-        for module in fsdp_modules(module for root in roots for module in root.modules())
-        for table in private.forward_hook_tables(module)
-    ]
-    hooks = [(table, key, hook) for table in tables for key, hook in table.items() if _is_fsdp_hook(hook)]
-    forward = DistributedDataParallel.forward
-    try:
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, DistributedDataParallel, "forward", DistributedDataParallel.forward)
         DistributedDataParallel.forward = _forward_alone
-        for table, key, _ in hooks:
-            table[key] = _no_hook
+        for module in fsdp_modules(module for root in roots for module in root.modules()):
+            for table in private.forward_hook_tables(module):
+                own = {key: hook for key, hook in table.items() if _is_fsdp_hook(hook)}
+                undo.callback(table.update, own)
+                table.update(dict.fromkeys(own, _no_hook))
         yield
-    finally:
-        DistributedDataParallel.forward = forward
-        for table, key, hook in hooks:
-            table[key] = hook
 
 
 def _is_fsdp_hook(hook: Any) -> bool:

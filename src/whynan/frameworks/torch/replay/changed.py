@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from whynan.analysis.graph import role_of
 from whynan.analysis.runs import collect
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import kinds
@@ -20,7 +21,7 @@ from whynan.frameworks.torch.replay.modes import plain_pytorch
 from whynan.frameworks.torch.replay.player import Replay
 from whynan.frameworks.torch.replay.program import Ref
 from whynan.frameworks.torch.replay.sandbox import Sandbox
-from whynan.frameworks.torch.replay.trace import ProgramTrace
+from whynan.frameworks.torch.replay.trace import ProgramTrace, overwrite
 from whynan.frameworks.torch.tensors import PLAIN, has_storage, is_finite, is_readable, map_nested, tensors_in, to_numpy
 from whynan.model.trace import Trace, Value
 
@@ -36,8 +37,8 @@ def changed(failure: Failure, trace: Trace, values: dict[Value, Array]) -> Itera
     assert isinstance(trace, ProgramTrace)
     old = collect(trace, values)
     edits = {value: (trace.lowering.refs[value], old[value], new) for value, new in values.items()}
-    of_batch = [edit for value, edit in edits.items() if not (value.source and value.source.role == "weight")]
-    makers = _makers(failure.replay, of_batch) if of_batch else {}
+    of_batch = [edit for value, edit in edits.items() if role_of(value) != "weight"]
+    makers = _makers(failure.replay, of_batch) if of_batch else set()
     if any(new.shape != value.shape for value, new in values.items()):
         yield _with_first_sample(failure, makers, of_batch).trace()
         return
@@ -49,28 +50,28 @@ def changed(failure: Failure, trace: Trace, values: dict[Value, Array]) -> Itera
                     view = given.tensor.as_strided(ref.shape, ref.stride, offset)
                     undo.callback(_write, view, before)
                     _write(view, after)
-        failure = _with_edits(failure, makers)
+        failure = _with_edits(failure, makers, of_batch)
         if given_to_error := _given_to_error(failure.replay):
             marks = [("exception", packed, None) for packed in given_to_error]
-            failure = _with_edits(failure, makers, marks=marks, weights=[], written=[])
+            failure = _with_edits(failure, makers, of_batch, marks=marks, weights=[], written=[])
         yield failure.trace()
 
 
-def _with_edits(failure: Failure, makers: dict[int, list[_Edit]], **symptoms: Any) -> Failure:
+def _with_edits(failure: Failure, makers: set[int], edits: list[_Edit], **symptoms: Any) -> Failure:
     copy = dataclasses.replace(failure, **symptoms)
     calls = copy.replay.calls
-    for position, edits in makers.items():
+    for position in makers:
         calls[position] = calls[position]._replace(func=_overwriting(calls[position].func, edits))
     return copy
 
 
-def _with_first_sample(failure: Failure, makers: dict[int, list[_Edit]], edits: list[_Edit]) -> Failure:
+def _with_first_sample(failure: Failure, makers: set[int], edits: list[_Edit]) -> Failure:
     """A batch of one. It raises `ReplayError` later if the calls have the batch's size written into them."""
     size, copy = failure.tape.batch_size, dataclasses.replace(failure)
 
     def cut(tensor: torch.Tensor) -> torch.Tensor:
         with compat.dispatch_modes_off():
-            is_batch = tensor.shape[:1] == (size,) and any(_view_in(tensor, edit) is not None for edit in edits)
+            is_batch = tensor.shape[:1] == (size,) and _views_in(tensor, edits)
             return tensor[:1].clone() if is_batch else tensor
 
     def cutting(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,9 +105,12 @@ def _given_to_error(replay: Replay) -> list[Any]:
     return found
 
 
-def _makers(replay: Replay, edits: list[_Edit]) -> dict[int, list[_Edit]]:
-    """The calls that make an edited tensor, as by drawing or gathering it. Their results' contents give them away."""
-    found: dict[int, list[_Edit]] = {}
+def _makers(replay: Replay, edits: list[_Edit]) -> set[int]:
+    """The positions of the calls that make an edited tensor, as by drawing or gathering it.
+
+    They are known by the contents of their results. Reading an attribute, such as `.T`, does not count.
+    """
+    found: set[int] = set()
     with replay.playing(Sandbox()) as player:
 
         def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:
@@ -114,25 +118,27 @@ def _makers(replay: Replay, edits: list[_Edit]) -> dict[int, list[_Edit]]:
                 return None
             result = player.invoke(position, call, args, kwargs)
             with compat.dispatch_modes_off():
-                own = [
-                    edit for edit in edits if any(_view_in(tensor, edit) is not None for tensor in tensors_in(result))
-                ]
-            if own and not isinstance(call.func, MethodWrapperType):  # an attribute, such as `.T`
-                found[position] = own
+                if _views_in(result, edits) and not isinstance(call.func, MethodWrapperType):
+                    found.add(position)
             return result
 
         player.play(invoke)
     return found
 
 
-def _view_in(tensor: torch.Tensor, edit: _Edit) -> torch.Tensor | None:
-    ref, before, _ = edit
-    if tensor.requires_grad or tensor.dtype != ref.dtype or type(tensor) not in PLAIN or not has_storage(tensor):
-        return None
-    if ref.stride is None or tensor.untyped_storage().nbytes() < ref.byte_range[1]:
-        return None
-    view = tensor.as_strided(ref.shape, ref.stride, ref.offset)
-    return view if to_numpy(view).tobytes() == before.tobytes() else None
+def _views_in(result: Any, edits: list[_Edit]) -> list[tuple[torch.Tensor, Array]]:
+    """The views of a result's tensors that hold an edit's old contents, each with the new ones."""
+    found = []
+    for tensor in tensors_in(result):
+        if tensor.requires_grad or type(tensor) not in PLAIN or not has_storage(tensor):
+            continue
+        for ref, before, after in edits:
+            is_inside = tensor.untyped_storage().nbytes() >= ref.byte_range[1]
+            if ref.stride is not None and tensor.dtype == ref.dtype and is_inside:
+                view = tensor.as_strided(ref.shape, ref.stride, ref.offset)
+                if to_numpy(view).tobytes() == before.tobytes():
+                    found.append((view, after))
+    return found
 
 
 def _overwriting(function: Callable[..., Any], edits: list[_Edit]) -> Callable[..., Any]:
@@ -140,8 +146,7 @@ def _overwriting(function: Callable[..., Any], edits: list[_Edit]) -> Callable[.
     def call(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         with compat.dispatch_modes_off():
-            views = [(_view_in(tensor, edit), edit[2]) for tensor in tensors_in(result) for edit in edits]
-            writes = [(view, torch.tensor(new).to(view)) for view, new in views if view is not None]
+            writes = [(view, torch.tensor(new).to(view)) for view, new in _views_in(result, edits)]
         for view, new in writes:
             view.copy_(new)  # under the replay's modes, so that the capture holds it
         return result
@@ -151,5 +156,4 @@ def _overwriting(function: Callable[..., Any], edits: list[_Edit]) -> Callable[.
 
 def _write(view: torch.Tensor, array: Array) -> None:
     with compat.functions_unhooked():
-        distinct = tuple(slice(1) if step == 0 else slice(None) for step in view.stride())  # undo an `expand`
-        view[distinct].copy_(torch.tensor(array)[distinct])
+        overwrite(view, array)

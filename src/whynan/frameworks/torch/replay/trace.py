@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from whynan.analysis.runs import survey
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import randomness
 from whynan.frameworks.torch.replay.lowering import Lowering, Stage
@@ -22,7 +23,7 @@ from whynan.frameworks.torch.tensors import (
     to_numpy,
     window,
 )
-from whynan.model.trace import Op, ReplayError, Tensor, Trace, Value, Visitor
+from whynan.model.trace import Op, ReplayError, Trace, Value, Visitor
 
 if TYPE_CHECKING:
     from whynan.frameworks.torch.replay.player import Replay
@@ -48,15 +49,11 @@ class ProgramTrace(Trace):
                     self._run_precisely(visit)
                 else:
                     self._run_stages(self.lowering.stages, visit, precise)
-            except TypeError as error:
-                if not precise:
-                    raise
-                raise ReplayError(f"this device has no float64: {error}") from None  # as Apple's GPUs have not
             except (RuntimeError, ReplayError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                # The run in float64 only adds detail. Without any other, the blame would rest on half a step.
-                raise (ReplayError if precise else MemoryError)("there was not enough memory") from None
+                # After a ReplayError the analysis would go on, and the blame would rest on half a step.
+                raise MemoryError("there was not enough memory") from None
 
     def _run_stages(self, stages: list[Stage], visit: Visitor, precise: bool) -> None:
         machine = _Machine(self.program, precise, self.unwritten_fill)
@@ -113,15 +110,14 @@ class ProgramTrace(Trace):
                 self.notes.append("the fault came back once the memory from `empty` was filled with NaN.")
 
     def _fails(self) -> bool:
-        watched, failed = {symptom.value for symptom in self.symptoms}, []
+        taints = survey(self).taints
+        return any(symptom.value in taints for symptom in self.symptoms)
 
-        def visit(value: Value, tensor: Tensor) -> None:
-            if value in watched and not tensor.is_finite():
-                failed.append(value)
 
-        with contextlib.suppress(ReplayError):
-            self.run(visit)
-        return bool(failed)
+def overwrite(view: torch.Tensor, array: Array) -> None:
+    """Copy an array into a view. PyTorch refuses to write to an expanded axis, so only its first element is written."""
+    distinct = tuple(slice(1) if step == 0 else slice(None) for step in view.stride())
+    view[distinct].copy_(torch.as_tensor(array.copy()).reshape(view.shape)[distinct])
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -167,12 +163,12 @@ class _Machine:
             if replacement is None:
                 continue
             self._own(ref.slot)
-            target, source = self.view(ref), torch.as_tensor(replacement.copy())
+            target = self.view(ref)
             if ref.stride is None:
-                self._slots[ref.slot] = source.to(target.device, target.dtype).to_sparse(layout=target.layout)
-                continue
-            distinct = tuple(slice(1) if step == 0 else slice(None) for step in ref.stride)  # undo an `expand`
-            target[distinct].copy_(source.reshape(ref.shape)[distinct])
+                dense = torch.as_tensor(replacement.copy()).to(target.device, target.dtype)
+                self._slots[ref.slot] = dense.to_sparse(layout=target.layout)
+            else:
+                overwrite(target, replacement)
 
     def _own(self, slot: int) -> None:
         if slot not in self._slots:

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,6 +23,9 @@ from whynan.frameworks.torch.tensors import map_nested, tensors_in, to_numpy
 from whynan.model.finding import Phase
 from whynan.model.trace import Op, Role, Source, Value
 from whynan.model.trial import Changes, Formula, Outcome, Trial, TrialError
+
+if TYPE_CHECKING:
+    from whynan.model.trace import Array
 
 _REFLECTED = frozenset(f"__r{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "mod", "matmul"))
 _CASTS = ("to", "type", "type_as", "half")
@@ -42,7 +45,7 @@ class TorchTrial(Trial):
     def __init__(self, replay: Replay, result_kind: str = "weight", weights: list[torch.Tensor] | None = None) -> None:
         self._replay, self._result_kind = replay, result_kind
         self._weights = replay.weights if weights is None else weights  # whose gradients are read
-        self._values: dict[int, Value] = {}
+        self.values: dict[int, Value] = {}  # by the id of what the tape holds for a tensor
         self._buffers = {id(buffer) for tape in replay.tapes for model in tape.models() for buffer in model.buffers()}
         self.calls = [self._describe(call) for call in replay.calls]
         self.whole_calls = {op for op, call in zip(self.calls, replay.calls, strict=True) if call.kind & kinds.OPAQUE}
@@ -67,10 +70,10 @@ class TorchTrial(Trial):
         found = []
 
         def note(item: Any) -> None:
-            if id(item) not in self._values:
+            if id(item) not in self.values:
                 source = Source(_role(item, call, self._buffers)) if isinstance(item, torch.Tensor) else None
-                self._values[id(item)] = Value((), "", source=source)
-            found.append(self._values[id(item)])
+                self.values[id(item)] = Value((), "", source=source)
+            found.append(self.values[id(item)])
 
         map_nested(packed, _PACKED, note)
         return found
@@ -81,8 +84,7 @@ class TorchTrial(Trial):
             for number, shift in (changes.shifts or {}).items():
                 weight = player.stand_in(self._weights[number])
                 weight.add_(torch.as_tensor(shift).to(weight))  # the sandbox undoes it
-            splice = _Splice(player, self.calls, self._values, changes, set(keep), outcome)
-            player.play(splice.invoke)
+            player.play(_Splice(self, player, changes, set(keep), outcome.kept).invoke)
             self._errors = len(player.errors) if self._errors is None else self._errors
             if len(player.errors) > self._errors:
                 raise TrialError(str(player.errors[-1][1]))
@@ -117,23 +119,18 @@ class _Splice:
     """One pass over the calls, which puts the changes in as it goes."""
 
     def __init__(
-        self,
-        player: Player,
-        calls: list[Op],
-        values: dict[int, Value],
-        changes: Changes,
-        keep: set[Value],
-        outcome: Outcome,
+        self, trial: TorchTrial, player: Player, changes: Changes, keep: set[Value], kept: dict[Value, Array]
     ) -> None:
-        self._player, self._calls, self._values = player, calls, values
-        self._changes, self._keep, self._outcome = changes, keep, outcome
+        """A copy of each value in `keep` is put into `kept`."""
+        self._trial, self._player, self._changes = trial, player, changes
+        self._keep, self._kept = keep, kept
         self._pinned = {value for formula in changes.formulas() for value in formula.operands}
         self._held: dict[Value, torch.Tensor] = {}
         self._converted: dict[Value, torch.Tensor] = {}
 
     def invoke(self, position: int, call: Call, args: Any, kwargs: Any) -> Any:
         """Make one call with its changes. The arguments are resolved anew, since some of them are replaced."""
-        op, changes = self._calls[position], self._changes
+        op, changes = self._trial.calls[position], self._changes
         if op in changes.skipped:
             return None
         if op in changes.without_autocast:
@@ -144,7 +141,7 @@ class _Splice:
             return self._player.invoke(position, as_a_call, [self._held[value] for value in formula.operands], {})
 
         def argument(packed: Any) -> Any:
-            value = self._values[id(packed)]
+            value = self._trial.values[id(packed)]
             tensor = self._converted[value] if value in self._converted else self._player.resolve(packed)
             self._note(value, tensor)
             formula = changes.arguments.get(op, {}).get(value)
@@ -169,9 +166,9 @@ class _Splice:
         """Hold a tensor that a formula will read, and copy one that the caller asked to keep."""
         if value in self._pinned:
             self._held[value] = tensor
-        if value in self._keep and (value not in self._outcome.kept or value in self._changes.results):
+        if value in self._keep and (value not in self._kept or value in self._changes.results):
             with compat.dispatch_modes_off():
-                self._outcome.kept[value] = to_numpy(tensor)
+                self._kept[value] = to_numpy(tensor)
 
 
 def _renumbered(args: Any, kwargs: Any, old: float, new: float) -> tuple[list[Any], dict[str, Any]]:
@@ -191,16 +188,12 @@ def _is_loss_scaling(call: Call) -> bool:
 @contextlib.contextmanager
 def _patched_functions(files: dict[str, str]) -> Iterator[None]:
     """Give the functions that a patch changes their new code for a while."""
-    swapped: list[tuple[FunctionType, CodeType]] = []
-    try:
+    with contextlib.ExitStack() as undo:
         for path, text in files.items():
             for function, new in _changed_functions(path, text):
-                swapped.append((function, function.__code__))
+                undo.callback(setattr, function, "__code__", function.__code__)
                 function.__code__ = new
         yield
-    finally:
-        for function, old in swapped:
-            function.__code__ = old
 
 
 def _changed_functions(path: str, text: str) -> list[tuple[FunctionType, CodeType]]:
