@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
@@ -145,9 +147,9 @@ class Backend(ABC):
     @abstractmethod
     def program(self, kernel: Kernel, setting: Setting) -> KernelCode: ...
 
-    @abstractmethod
     def numpy(self, tensor: Any) -> Array:
         """The tensor's values in float64."""
+        return np.asarray(tensor).astype(np.float64)
 
     def shape_program(self, kernel: Kernel, dtype: str) -> KernelCode:
         """The cheapest program whose `y` has the shape of the kernel's output."""

@@ -41,6 +41,17 @@ class Adapter:
         else:
             self.on_remove(functools.partial(setattr, owner, name, original))
 
+    def wrap(self, owner: Any, name: str, hook: Callable[..., Any]) -> Any:
+        """Have `hook` called in place of a function until `remove`, with the original first. Returns the stand-in."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs)
+
+        self.patch(owner, name, wrapper)
+        return wrapper
+
     def on_remove(self, undo: Callable[[], object]) -> None:
         self._undo.callback(undo)
 

@@ -12,6 +12,7 @@ from whynan.model.history import StepStats
 from whynan.model.trace import ReplayError, Trace
 from whynan.runtime import exemptions
 from whynan.runtime.provenance import Provenance
+from whynan.runtime.quiet import unnoticed
 from whynan.runtime.run import WatchedRun
 from whynan.source import here
 
@@ -119,7 +120,6 @@ def _layer_note(spike: Spike, gradients: Sequence[tuple[str, float, float]]) -> 
 
 def _add_samples(alert: Alert, spike: Spike, build: Callable[[], Trace], provenance: Provenance) -> None:
     from whynan.alerts.samples import find_carriers
-    from whynan.runtime.pipeline import unnoticed
 
     with unnoticed():
         try:

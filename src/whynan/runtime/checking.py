@@ -10,6 +10,7 @@ from whynan.model.finding import Coverage, Hazard, Location
 from whynan.model.step import Changing
 from whynan.model.trace import Trace
 from whynan.runtime import exemptions
+from whynan.runtime.quiet import unnoticed
 from whynan.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -32,12 +33,9 @@ class Checker:
         if self._offered >= self._options.check_steps or self._session.is_exempt:
             return
         self._offered += 1
-        with self._session.guard("checking a step for hazards"):
-            from whynan.runtime.pipeline import unnoticed
-
-            with unnoticed():
-                for hazard in self._inspection.examine(build, changing):
-                    self._add(hazard)
+        with self._session.guard("checking a step for hazards"), unnoticed():
+            for hazard in self._inspection.examine(build, changing):
+                self._add(hazard)
         self._session.flush()
 
     @functools.cached_property

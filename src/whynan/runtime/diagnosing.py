@@ -9,6 +9,7 @@ from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Finding
 from whynan.model.step import Step
 from whynan.model.trace import Trace
+from whynan.runtime.quiet import unnoticed
 from whynan.runtime.run import WatchedRun
 from whynan.source import here
 
@@ -80,11 +81,8 @@ class Diagnoser:
         """What the step's failure is known by. A run that stops at its first failure has no use for that."""
         signature = None
         if step.signature and self._run.options.on_nan != "stop":
-            with self._run.guard("comparing the failure with earlier ones"):
-                from whynan.runtime.pipeline import unnoticed
-
-                with unnoticed():
-                    signature = step.framework, step.symptom, step.signature()
+            with self._run.guard("comparing the failure with earlier ones"), unnoticed():
+                signature = step.framework, step.symptom, step.signature()
         return signature
 
     def _diagnose(self, step: Step, build: Callable[[], Trace], *, with_fixes: bool) -> Finding | None:

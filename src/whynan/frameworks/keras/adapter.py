@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ def install(session: Session) -> Adapter:
     """Wrap Keras's ways of saving, and then what its back end needs."""
     adapter = Adapter()
     for owner, name in compat.savers():
-        adapter.patch(owner, name, _after_open_checks(getattr(owner, name)))
+        adapter.wrap(owner, name, _after_open_checks)
     if keras.config.backend() == "tensorflow":
         from whynan.frameworks.keras import on_tensorflow
 
@@ -32,12 +31,7 @@ def install(session: Session) -> Adapter:
     return adapter
 
 
-def _after_open_checks(save: Callable[..., Any]) -> Callable[..., Any]:
+def _after_open_checks(save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Have a stop come before the save, which empties the last good file before it reads a weight."""
-
-    @functools.wraps(save)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        pending.settle_this_thread()
-        return save(*args, **kwargs)
-
-    return checked
+    pending.settle_this_thread()
+    return save(*args, **kwargs)

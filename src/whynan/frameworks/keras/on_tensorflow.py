@@ -16,11 +16,14 @@ from whynan.runtime.adapter import Adapter
 
 
 def install(adapter: Adapter) -> None:
-    model = keras.Model
-    adapter.patch(model, "__call__", _observed(model.__call__, "output"))
-    adapter.patch(keras.losses.Loss, "__call__", _observed(keras.losses.Loss.__call__, "loss"))
-    adapter.patch(model, compat.COMPUTE_LOSS, _observed(getattr(model, compat.COMPUTE_LOSS), "loss"))
-    adapter.patch(model, compat.MAKE_FUNCTION, _one_step_a_call(getattr(model, compat.MAKE_FUNCTION)))
+    def observe(owner: Any, name: str, kind: SymptomKind) -> None:
+        wrapper = adapter.wrap(owner, name, functools.partial(_observed, kind))
+        wrapper.autograph_info__ = None  # or AutoGraph would rewrite our code too
+
+    observe(keras.Model, "__call__", "output")
+    observe(keras.losses.Loss, "__call__", "loss")
+    observe(keras.Model, compat.COMPUTE_LOSS, "loss")
+    adapter.wrap(keras.Model, compat.MAKE_FUNCTION, _OneStepACall)
 
 
 def _tensorflow() -> Any:
@@ -28,24 +31,11 @@ def _tensorflow() -> Any:
     return getattr(sys.modules.get("whynan.frameworks.tensorflow.adapter"), "active", None)
 
 
-def _observed(method: Callable[..., Any], kind: SymptomKind) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        results = method(*args, **kwargs)
-        if scopes.is_outermost() and (tensorflow := _tensorflow()):
-            tensorflow.observe(kind, results)
-        return results
-
-    observed.autograph_info__ = None  # type: ignore[attr-defined]  # or AutoGraph would rewrite our code too
-    return observed
-
-
-def _one_step_a_call(make_function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(make_function)
-    def make(model: Any, step_function: Any) -> Callable[[Any], Any]:
-        return _OneStepACall(model, make_function(model, step_function))
-
-    return make
+def _observed(kind: SymptomKind, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    results = method(*args, **kwargs)
+    if scopes.is_outermost() and (tensorflow := _tensorflow()):
+        tensorflow.observe(kind, results)
+    return results
 
 
 class _OneStepACall:
@@ -54,8 +44,8 @@ class _OneStepACall:
     Handed a plain iterator, Keras runs the same compiled step once for each batch instead.
     """
 
-    def __init__(self, model: Any, function: Callable[[Any], Any]) -> None:
-        self._model, self._function = model, function
+    def __init__(self, make_function: Callable[..., Any], model: Any, step_function: Any) -> None:
+        self._model, self._function = model, make_function(model, step_function)
         self._traced: list[Any] = []
 
     def __call__(self, iterator: Any) -> Any:

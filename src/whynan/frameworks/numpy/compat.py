@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType, SimpleNamespace
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from whynan.runtime.adapter import Adapter
+from whynan.runtime.quiet import unnoticed
 
 # Called with the setting ("divide", "over" or "invalid"), the ufunc's name and the frame that called it.
 Listener = Callable[[str, str, FrameType], None]
@@ -138,30 +138,8 @@ def tracing(function: TraceFunction) -> TraceFunction:
     return trace
 
 
-class _ThisThread:
-    """Stands where a warning filter has its pattern for the message."""
-
-    pattern = ""  # scikit-learn reads it, to pass the filters on to its jobs
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def match(self, message: str) -> bool:
-        return threading.get_ident() == self._thread
-
-
 @contextlib.contextmanager
 def silence() -> Iterator[None]:
-    """Compute without any warning.
-
-    `warnings.catch_warnings` would make Python forget which warnings it has shown, so the program would repeat them.
-    """
-    filters: Any = warnings.filters
-    entry = ("ignore", _ThisThread(), Warning, None, 0)
-    filters.insert(0, entry)
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    finally:
-        if entry in filters:
-            filters.remove(entry)
+    """Compute without any warning or floating-point error."""
+    with unnoticed(), np.errstate(all="ignore"):
+        yield

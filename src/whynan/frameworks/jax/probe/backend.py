@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
 import jax
-import numpy as np
 
 from whynan.frameworks.jax.probe.catalogue import KERNELS
 from whynan.kernels.backend import UPSTREAM, Backend, Kernel, KernelCode, Round, Setting, processor
 from whynan.model.errors import InputError
-
-if TYPE_CHECKING:
-    from whynan.model.trace import Array
 
 # XLA compiles every op for every shape, in eager mode too. So most rounds take one scale, and some only these ops.
 _COMPOSITE = ("conv", "matmul", "dot_product_attention", "max_pool", "softmax", "standardize", "norm", "max", "min")
@@ -75,6 +69,3 @@ class Probe(Backend):
             for name, operand in kernel.operands.items()
         ]
         return setup, body
-
-    def numpy(self, tensor: Any) -> Array:
-        return np.asarray(tensor).astype(np.float64)

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
 import tensorflow as tf
 
 from whynan.frameworks.tensorflow.probe.catalogue import KERNELS
 from whynan.kernels.backend import DTYPES, UPSTREAM, Backend, Kernel, KernelCode, Round, Setting, processor
 from whynan.model.errors import InputError
-
-if TYPE_CHECKING:
-    from whynan.model.trace import Array
 
 _WRAPPERS = {
     "tf.function": "tf.function({}, autograph=False)",
@@ -71,6 +65,3 @@ class Probe(Backend):
         if not self._only_device:
             body = [f"with tf.device({self.device!r}):", *(f"    {line}" for line in body)]
         return KernelCode(setup, body)
-
-    def numpy(self, tensor: Any) -> Array:
-        return np.asarray(tensor.numpy()).astype(np.float64)
