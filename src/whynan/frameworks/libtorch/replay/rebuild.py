@@ -70,7 +70,7 @@ def _missing_op(name: str, *args: Any) -> None:
 class RebuiltStep:
     """`diagnose` finds the cause in a `Failure`. It is given the calls that spoiled a tensor before this step."""
 
-    def __init__(self, data: Data, places: list[CallPlace], diagnose: Callable[[Failure], Finding]) -> None:
+    def __init__(self, data: Data, places: dict[int | None, CallPlace], diagnose: Callable[[Failure], Finding]) -> None:
         self._data, self._places, self._diagnose = data, places, diagnose
         self._file = np.memmap(os.path.join(data["folder"], "tensors"), np.uint8, mode="c")
         self._storages: dict[int, torch.UntypedStorage] = {}
@@ -112,8 +112,7 @@ class RebuiltStep:
         return self._roles.get(compat.storage_key(tensor), (None, None))[1]
 
     def place_of(self, call: Call) -> CallPlace:
-        site = self._origins[id(call.args)]["site"]
-        return CallPlace() if site is None else self._places[site]
+        return self._places[self._origins[id(call.args)]["site"]]
 
     def optimizer_of(self, call: Call) -> str | None:
         return self._origins[id(call.args)]["optimizer"]
@@ -214,7 +213,7 @@ class RebuiltStep:
             args,
             kwargs,
             [result if isinstance(result, Made) else None for result in results],
-            None if data["site"] is None else self._places[data["site"]].location,
+            self._places[data["site"]].location,
             None,
             data["grad_enabled"],
             (("cpu", _dtype(data["autocast"])),) if data["autocast"] else (),

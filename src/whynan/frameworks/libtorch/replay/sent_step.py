@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from whynan.frameworks.libtorch.lines import CallPlace, Lines
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import UNKNOWN, Finding
+from whynan.model.finding import Finding
+from whynan.model.framework import LIBTORCH
 from whynan.model.history import History, StepStats
+from whynan.model.step import Step
 from whynan.model.trace import ReplayError, Trace
 
 if TYPE_CHECKING:
@@ -22,8 +24,10 @@ class SentStep:
 
     def __init__(self, data: dict[str, Any], lines: Lines) -> None:
         self._data, self._lines = data, lines
-        self._places = lines.places(data["tables"]["sites"])
-        self.place = CallPlace() if data["site"] is None else self._places[data["site"]]
+        # By the number of the site. A call that has none is at no place.
+        self._places: dict[int | None, CallPlace] = dict(enumerate(lines.places(data["tables"]["sites"])))
+        self._places[None] = CallPlace()
+        self.place = self._places[data["site"]]
 
     def history(self) -> History:
         history = History()
@@ -56,7 +60,7 @@ class SentStep:
             return []
         function = diagnosis.op.attrs.get("function") if diagnosis.op else None
         where = f"it happened in `{function}`. " if function else ""
-        has_lines = not function and any(place.location for place in self._places)
+        has_lines = not function and any(place.location for place in self._places.values())
         return [] if has_lines else [f"{where}There is no debug information to give the line: compile with -g."]
 
     def _failure(self, *, with_births: bool) -> Failure:
@@ -75,4 +79,5 @@ class SentStep:
 def _diagnose_birth(failure: Failure) -> Finding:
     from whynan.runtime.pipeline import examine
 
-    return examine(failure.trace, Finding(UNKNOWN, "", step=failure.tape.step), History(), with_fixes=False).finding
+    step = Step(framework=LIBTORCH.name, number=failure.tape.step, symptom="a value is not finite", trace=failure.trace)
+    return examine(step.trace, step.as_seen(), History(), with_fixes=False).finding
