@@ -436,3 +436,22 @@ def test_the_name_of_an_argument_changes_nothing():
     named, unnamed = jax.jit(lambda params, x: x @ params), jax.jit(lambda a, x: x @ a)
     for function in (named, unnamed):
         left_alone(lambda function=function: function(WEIGHTS, batches(np.nan)[BAD_STEP]))
+
+
+def test_a_callback_in_the_test_of_a_loop_is_not_called_again_in_a_run_that_goes_on():
+    calls = []
+
+    def goes_on(count):
+        return jax.pure_callback(lambda count: calls.append(1) or count, count, count) < 2
+
+    @jax.jit
+    def guarded(w, x):
+        new, loss = descend(w, x * jax.lax.while_loop(goes_on, lambda count: count + 1, jnp.int32(0)))
+        return jnp.where(jnp.isfinite(loss), new, w), loss
+
+    w = WEIGHTS
+    with whynan.watch() as run:
+        for x in batches(0.0):
+            w, _ = jax.block_until_ready(guarded(w, x))
+        assert len(calls) == 3 * STEPS
+    assert [finding.level for finding in run.findings] == ["note"]

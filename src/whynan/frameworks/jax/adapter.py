@@ -122,29 +122,26 @@ class _ThreadWatch:
             pending.settle_ready()
 
     def before_read(self, array: Any) -> None:
-        self._catch_up(array)
-        if self._detector.failure:
-            with self._detecting():
-                self._detector.before_read(array)
+        with self._detecting():
+            if arrays.is_sound([array]):
+                return
+        self._catch_up()
+        with self._detecting():
+            self._detector.before_read(array)
 
     def before_write(self, path: str) -> None:
         self._catch_up()
-        if self._detector.failure:
-            with self._detecting():
-                self._detector.before_write(path)
+        with self._detecting():
+            self._detector.before_write(path)
 
-    def _catch_up(self, array: Any = None) -> None:
-        """Check all that has run, before something leaves the process or `array` leaves JAX.
+    def _catch_up(self) -> None:
+        """Check all that has run, before something leaves the process or a non-finite array leaves JAX.
 
         A step that is spread over many calls may not be over, so its tape is only cut if it holds a non-finite result.
         """
-        recorder = self.recorder
+        recorder, tape = self.recorder, self.recorder.tape
         with self._detecting():
-            if array is not None and arrays.is_sound([array]):
-                return
-            if self._detector.failure or (
-                recorder.tape.has_gradient and not arrays.is_sound(recorder.tape.unconsumed())
-            ):
+            if self._detector.failure or (tape.has_gradient and not arrays.is_sound(tape.unconsumed())):
                 recorder.cut()
         recorder.pending.settle(len(recorder.pending))
 
@@ -203,7 +200,7 @@ class _ThreadWatch:
         self._has_seen_gradient = tape.has_gradient
         if tape.has_gradient:
             self._session.watching(place_of(tape).framework, JAX.policies)
-        elif tape.has_users_calls:
+        elif tape.users_programs:
             self._session.watching(place_of(tape).framework)
 
     def _repeat_if_undone(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

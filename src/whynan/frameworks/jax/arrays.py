@@ -53,18 +53,6 @@ def is_spoiled(weight: Any) -> bool:
     return not (np.asarray(weight) < math.inf).all()
 
 
-def got_worse(new: Any, old: Any) -> bool:
-    """Whether `new` holds a NaN, or an infinity where `old` had none. Log-probabilities may be trained at -inf."""
-    new, old = np.asarray(new), np.asarray(old)
-    return bool(np.isnan(new).any() or (np.isinf(new) & np.isfinite(old)).any())
-
-
-def newly_bad(new: Any, old: Any) -> Any:
-    """The elements of `new` that are not finite although those of `old` were."""
-    new = np.asarray(new)
-    return new[~np.isfinite(new) & np.isfinite(np.asarray(old))]
-
-
 def is_gone(array: Any) -> bool:
     """Whether it was donated or deleted."""
     return isinstance(array, jax.Array) and array.is_deleted()

@@ -37,6 +37,8 @@ _ANNOUNCED = " (announced)"  # a name of its own gives a run its own entry in th
 _TRACING = ("trace_to_jaxpr", "trace_to_jaxpr_dynamic")
 _ARGUMENTS = getattr(tree_util, "tracing_registry", tree_util.default_registry)  # it has its own since JAX 0.10
 
+current_source = source_info_util.current  # gives the traceback and name stack that an equation made now would get
+no_source = source_info_util.new_source_info
 
 Copies = dict[int, Any]  # of the inputs that a run consumes, by the id of each
 
@@ -86,7 +88,6 @@ def tap(adapter: Adapter, listener: Listener) -> None:
     _check_layout()
     listen = listener.on_call
     run_slowly, fast_path = pjit._pjit_call_impl_python, pjit._get_fastpath_data
-    call_compiled, compile_lowered = stages.Compiled.__call__, stages.Lowered.compile
     programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
 
     def first_run(*inputs: Any, jaxpr: Program, **params: Any) -> Any:
@@ -120,18 +121,18 @@ def tap(adapter: Adapter, listener: Listener) -> None:
         if result is not None:
             listen(result[0], _flatten(function, args, kwargs), result[1], None)
 
-    def lower_ahead(traced: Any, *args: Any, **kwargs: Any) -> Any:
-        lowered = lower_traced(traced, *args, **kwargs)
+    def lower_ahead(lower: Callable[..., Any], traced: Any, *args: Any, **kwargs: Any) -> Any:
+        lowered = lower(traced, *args, **kwargs)
         programs[lowered] = traced.jaxpr
         return lowered
 
-    def compile_ahead(lowered: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_ahead(compile_lowered: Callable[..., Any], lowered: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = compile_lowered(lowered, *args, **kwargs)
         if lowered in programs:
             programs[compiled] = programs[lowered]
         return compiled
 
-    def run_ahead(compiled: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_ahead(call_compiled: Callable[..., Any], compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         if compiled not in programs:
             return call_compiled(compiled, *args, **kwargs)
         program, inputs = programs[compiled], jax.tree.leaves((args, kwargs))
@@ -141,30 +142,27 @@ def tap(adapter: Adapter, listener: Listener) -> None:
         listen(program, inputs, jax.tree.leaves(returned), copies)
         return returned
 
-    def export(lowered: Any, *args: Any, **kwargs: Any) -> Any:
+    def export(export_lowered: Callable[..., Any], lowered: Any, *args: Any, **kwargs: Any) -> Any:
         exported = export_lowered(lowered, *args, **kwargs)
         if lowered in programs:
             _exports.append((hash(bytes(exported.mlir_module_serialized)), programs[lowered]))
         return exported
 
-    def announced(read: Callable[..., Any]) -> Callable[..., Any]:
-        def method(array: Any, *args: Any, **kwargs: Any) -> Any:
-            listener.before_read(array)
-            return read(array, *args, **kwargs)
-
-        return method
+    def read(original: Callable[..., Any], array: Any, *args: Any, **kwargs: Any) -> Any:
+        listener.before_read(array)
+        return original(array, *args, **kwargs)
 
     for name in ("__array__", "__reduce__", "tolist"):
-        adapter.patch(ArrayImpl, name, announced(getattr(ArrayImpl, name)))
-    hook, lower_traced, export_lowered = api._post_hook_state, stages.Traced.lower, _export._export_lowered
-    adapter.patch(_export, "_export_lowered", export)
+        adapter.wrap(ArrayImpl, name, read)
+    hook = api._post_hook_state
+    adapter.wrap(_export, "_export_lowered", export)
     adapter.on_remove(_forget_fast_paths)
     adapter.patch(config, "no_tracing", _OnlyRealTracing(config.no_tracing))
     adapter.patch(pjit, "_pjit_call_impl_python", first_run)
     adapter.patch(pjit, "_get_fastpath_data", tagged_fast_path)
-    adapter.patch(stages.Traced, "lower", lower_ahead)
-    adapter.patch(stages.Lowered, "compile", compile_ahead)
-    adapter.patch(stages.Compiled, "__call__", run_ahead)
+    adapter.wrap(stages.Traced, "lower", lower_ahead)
+    adapter.wrap(stages.Lowered, "compile", compile_ahead)
+    adapter.wrap(stages.Compiled, "__call__", run_ahead)
     # JAX has one hook, and sets it whenever jax_debug_nans changes. It now gets ours whatever it asks for.
     adapter.on_remove(_give_hook_back)
     adapter.patch(api, "_post_hook_state", _FixedHook())
@@ -244,17 +242,6 @@ def copy_on_device(arrays: Sequence[Any]) -> list[Any]:
     copies = pxla.shard_args([array.sharding for array in bits], [None] * len(bits), semantics, bits)
     pairs = zip(arrays, copies, strict=True)
     return [copy if isinstance(array, ArrayImpl) else type(array)(array._impl, copy) for array, copy in pairs]
-
-
-def refill_keras_variables(model: Any) -> None:
-    """Keras empties them during `fit`, and 3.9 does not fill them again after an exception."""
-    if not sys.modules["keras.src.backend.common.stateless_scope"].in_stateless_scope():  # it would swallow them
-        model.jax_state_sync()
-
-
-def current_source() -> Any:
-    """The traceback and name stack that an equation made now would get."""
-    return source_info_util.current()
 
 
 def frames(source: Any) -> tuple[Frame, ...]:
@@ -368,14 +355,6 @@ def is_literal(atom: Any) -> bool:
     return isinstance(atom, core.Literal)
 
 
-def as_function(program: Program) -> Callable[..., Any]:
-    return core.jaxpr_as_fun(program)
-
-
-def no_source() -> Any:
-    return source_info_util.new_source_info()
-
-
 def is_same_function(one: Program, other: Program) -> bool:
     """JAX traces a function again when a weakly typed argument, such as an initial 0.0, comes back with a dtype."""
     return one is other or one.jaxpr.debug_info.func_src_info == other.jaxpr.debug_info.func_src_info
@@ -383,9 +362,9 @@ def is_same_function(one: Program, other: Program) -> bool:
 
 def call_again(program: Program, inputs: Sequence[Any]) -> Sequence[Any]:
     with core.eval_context(), jax.no_tracing(False):
-        return _jitted(program)(*inputs)
+        return jitted(program)(*inputs)
 
 
 @functools.lru_cache(maxsize=4)
-def _jitted(program: Program) -> Callable[..., Any]:
-    return jax.jit(as_function(program))
+def jitted(program: Program) -> Callable[..., Any]:
+    return jax.jit(core.jaxpr_as_fun(program))

@@ -11,6 +11,8 @@ import numpy as np
 from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.dataflow import names
 from whynan.frameworks.jax.record.computation import Computation
+from whynan.frameworks.keras import compat as keras_compat
+from whynan.frameworks.keras import scopes
 
 
 class Recovery:
@@ -43,8 +45,9 @@ class Recovery:
                     compat.replace_contents(failed.replaced(index), array)
         self.undone.update(id(array) for array in results if array is not None)
         self.note_results(failed, results)
-        if is_stop and (model := names.keras_model()) is not None:
-            compat.refill_keras_variables(model)
+        # Keras empties its variables during `fit`, and 3.9 does not fill them again after an exception.
+        if is_stop and (model := scopes.running_model()) is not None and not keras_compat.is_stateless():
+            model.jax_state_sync()
         return True
 
     def _earlier_values(self, failed: Computation, results: Sequence[Any]) -> dict[int, Any]:

@@ -44,12 +44,12 @@ class Tape:
     has_gradient: bool = False
     gradient_call: int = 0  # the last call of the differentiated function
     copies: Copies = field(default_factory=dict)  # of the sources that were donated
+    users_programs: set[Program] = field(default_factory=set)  # of the calls that are the program's own
     _refs: dict[Hashable, Ref] = field(default_factory=dict)
     _outputs: dict[Ref, weakref.ref[Any]] = field(default_factory=dict)
     _held: dict[Ref, Any] = field(default_factory=dict)
     _differentiated: set[Ref] = field(default_factory=set)  # the sources that a gradient was computed from
     _successors: dict[Ref, Any] = field(default_factory=dict)  # what was made from those afterwards, in their shape
-    _users: set[Program] = field(default_factory=set)
     _bytes: int = 0
     _limits: tuple[int, int] = (_MAX_CALLS, _MAX_BYTES)
 
@@ -67,10 +67,6 @@ class Tape:
     def is_overfull(self) -> bool:
         """Too long even for a single gradient."""
         return len(self.calls) > _UPDATE_ROOM**2 * _MAX_CALLS
-
-    @property
-    def has_users_calls(self) -> bool:
-        return bool(self._users)
 
     def contents(self, source: Any) -> Any:
         """What a source held when it was read."""
@@ -98,9 +94,6 @@ class Tape:
         ref = self._refs.get(id(array))
         return ref is not None and ref.call != OUTSIDE and self._outputs[ref]() is array
 
-    def has_called(self, program: Program) -> bool:
-        return program in self._users
-
     def add(
         self,
         program: Program,
@@ -115,7 +108,7 @@ class Tape:
         number = len(self.calls)
         self.calls.append(Call(program, refs, source, is_users))
         if is_users:
-            self._users.add(program)
+            self.users_programs.add(program)
         sources = [ref for ref in refs if type(ref) is Ref and ref.call == OUTSIDE]
         if in_gradient:
             self._differentiated.update(sources)

@@ -91,7 +91,7 @@ class _Hooks:
         held = [weight.grad for weight in weights]
         try:
             _set_gradients(weights, grads)
-            if scopes.scales_loss(optimizer):
+            if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 monitor.losses.backward_was_unscaled = False  # that finding speaks of GradScaler
                 monitor.scaling.step(lambda _, stepper: stepper.step(), _Scaler(optimizer), facade)
             else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from typing import Any
 
 from whynan.frameworks.keras import compat
@@ -16,42 +17,33 @@ def owner() -> Any:
     return None
 
 
-def is_optimizer(candidate: Any) -> bool:
-    base = compat.loaded("optimizers.base_optimizer", "BaseOptimizer")
-    return base is not None and isinstance(candidate, base)
+def _is_optimizer(candidate: Any) -> bool:
+    return isinstance(candidate, compat.loaded("optimizers.base_optimizer", "BaseOptimizer"))
 
 
 def layer_path(candidate: Any) -> str | None:
     """`Op.module` for an `owner()`, such as "sequential/dense_1"."""
-    if candidate is None or is_optimizer(candidate):
+    if _is_optimizer(candidate):
         return None
     return getattr(candidate, "path", None) or getattr(candidate, "name", None)
 
 
 def optimizer_attrs(candidate: Any) -> dict[str, Any]:
     """`Op.attrs` for an `owner()`: empty unless it is an optimizer."""
-    if not is_optimizer(candidate):
+    if not _is_optimizer(candidate):
         return {}
     candidate = getattr(candidate, "inner_optimizer", candidate)
     epsilon = getattr(candidate, "epsilon", None)
     return {"optimizer": type(candidate).__name__} | ({"eps": epsilon} if isinstance(epsilon, int | float) else {})
 
 
-def scales_loss(optimizer: Any) -> bool:
-    """Whether `optimizer` drops an update whose gradients are not finite, which is then no symptom."""
-    scaler = compat.loaded("optimizers.loss_scale_optimizer", "LossScaleOptimizer")
-    return scaler is not None and isinstance(optimizer, scaler)
-
-
 def running_model() -> Any:
     """The one whose `fit`, `evaluate`, `predict` or one-batch form of them is running on this thread, if any."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__") or ""
         is_trainer = module.startswith("keras.src.backend.") and module.endswith(".trainer")
         if is_trainer and hasattr(model := frame.f_locals.get("self"), "save_weights"):
             return model
-        frame = frame.f_back
     return None
 
 

@@ -16,7 +16,7 @@ from whynan.frameworks.tensorflow.detect.eager import Recorder
 from whynan.frameworks.tensorflow.detect.evaluation import Result
 from whynan.frameworks.tensorflow.detect.steps import Steps
 from whynan.frameworks.tensorflow.detect.updates import Updates
-from whynan.frameworks.tensorflow.record import gradients, graphs
+from whynan.frameworks.tensorflow.record import gradients, graphs, sites
 from whynan.frameworks.tensorflow.record.variables import EagerVariables
 from whynan.model.trace import SymptomKind
 from whynan.runtime.adapter import Adapter
@@ -54,8 +54,7 @@ class TensorFlowAdapter(Adapter):
             local.recorder = Recorder(self._updates, self._crashes, self._variables)
             local.callback = compat.OpCallback(local.recorder.on_op)
             self._callbacks.add(local.callback)
-        recorder: Recorder = local.recorder
-        return recorder
+        return local.recorder
 
     def _remove_callbacks(self) -> None:
         global active
@@ -69,7 +68,7 @@ class TensorFlowAdapter(Adapter):
         return calls.call(self._recorder(), original, function, args)
 
     def _enter_tape(self, original: Callable[..., Any], tape: Any) -> Any:
-        is_nested = compat.tape_is_recording() or gradients.current.backward
+        is_nested = compat.tape_is_recording() or sites.current.backward
         if compat.executing_eagerly() and not is_nested and not self._session.busy:
             with self._session.guard("checking the new weights"):
                 self._recorder().begin_step()
@@ -93,9 +92,8 @@ class TensorFlowAdapter(Adapter):
                     if isinstance(tensor, compat.EagerTensor):
                         eager.append(tensor)
                     else:
-                        notes = graphs.notes(tensor.graph)
-                        (notes.scores if kind == "loss" else notes.outputs).append(tensor.name)
-        if eager and not compat.tape_is_recording() and not gradients.current.backward:
+                        graphs.notes(tensor.graph).results[tensor.name] = kind
+        if eager and not compat.tape_is_recording() and not sites.current.backward:
             self._steps.start()
             with self._session.guard("checking a Keras result"):
                 self._recorder().review_results([Result(tensor, kind, tensor) for tensor in eager])

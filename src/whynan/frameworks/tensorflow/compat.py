@@ -7,7 +7,7 @@ import functools
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -17,7 +17,7 @@ from tensorflow.python.client import session
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.eager import backprop, context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_callbacks, op_def_registry, ops
+from tensorflow.python.framework import auto_control_deps_utils, errors, func_graph, op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import control_flow_util, gradients_util
 from tensorflow.python.util import tf_stack, traceback_utils
 
@@ -41,6 +41,7 @@ TRACING_CODE = func_graph.func_graph_from_py_func.__code__
 FILTERING_CODE = traceback_utils.filter_traceback(lambda: None).__code__
 EagerTensor = ops.EagerTensor
 SymbolicTensor = ops.SymbolicTensor
+anonymous_name = context.anonymous_name  # gives the name of a resource that lives only as long as its handle
 eager_mode = context.eager_mode
 executing_eagerly = context.executing_eagerly
 stop_recording = record.stop_recording
@@ -86,11 +87,6 @@ def gradient_code(op_type: str) -> CodeType | None:
     with contextlib.suppress(LookupError):
         return getattr(ops._gradient_registry.lookup(op_type), "__code__", None)
     return None
-
-
-def anonymous_name() -> str:
-    """The name of a resource that lives only as long as its handle."""
-    return context.anonymous_name()
 
 
 def view(tensor: Tensor) -> Any:
@@ -219,15 +215,9 @@ def add_function(definition: Any) -> Callable[[], None]:
 
 def call_in_place_of(function: Any, name: bytes, args: Sequence[Tensor], outputs: int) -> list[Tensor]:
     """Call a registered copy of `function`. An error reads as if the original had raised it."""
-    with atomic_function.InterpolateRuntimeError(function), _renamed_errors(name, function.name), stop_recording():
-        return function._bound_context.call_function(name, list(args), outputs) or []
-
-
-@contextlib.contextmanager
-def _renamed_errors(copy: bytes, original: bytes) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(getattr(error, "_message", None), str):
-            error._message = error._message.replace(copy.decode(), original.decode())  # type: ignore[attr-defined]
-        raise
+    with atomic_function.InterpolateRuntimeError(function), stop_recording():
+        try:
+            return function._bound_context.call_function(name, list(args), outputs) or []
+        except errors.OpError as error:
+            error._message = error.message.replace(name.decode(), function.name.decode())
+            raise

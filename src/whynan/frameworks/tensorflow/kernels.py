@@ -21,6 +21,12 @@ def normal_attrs(op_type: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, An
     return {name: _normal(kinds[name], value) for name, value in pairs if name in kinds and value is not None}
 
 
+def attrs_of(op: compat.Operation) -> dict[str, Any]:
+    """The attributes of a graph's op, as `run` takes them. Those with an underscore are only notes for the runtime."""
+    names = (name for name in op.node_def.attr if not name.startswith("_"))
+    return normal_attrs(op.type, ((name, op.get_attr(name)) for name in names))
+
+
 def _normal(kind: str, value: Any) -> Any:
     if kind.startswith("list("):
         return [_normal(kind[5:-1], item) for item in value]

@@ -6,6 +6,7 @@ what. `unroll.Unrolling` has the values, and follows the control flow as it went
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,8 +22,9 @@ from whynan.frameworks.jax.compat import Program
 from whynan.frameworks.jax.dataflow import names, primitives
 from whynan.frameworks.jax.dataflow.places import CallPath
 from whynan.frameworks.jax.dataflow.portable import portable
-from whynan.frameworks.jax.tape import OUTSIDE, Ref, Tape
-from whynan.model.trace import Op, Source, Value
+from whynan.frameworks.jax.tape import Ref, Tape
+from whynan.model.trace import Op, ReplayError, Source, Value
+from whynan.runtime.guard import belongs_to_program
 
 Compute = Callable[[Sequence[Any], bool], list[Any]]
 
@@ -67,44 +69,49 @@ class Node(Op):
     def arguments_from(self, live: Mapping[Value, Any]) -> list[Any]:
         return [live[item] if isinstance(item, Value) else item for item in self.arguments]
 
+    def run(self, arguments: Sequence[Any], precise: bool = False) -> list[Any]:
+        """Compute the op alone, or raise `ReplayError`."""
+        try:
+            return self.compute(arguments, precise)
+        except Exception as error:
+            if belongs_to_program(error):
+                raise
+            raise ReplayError(f"JAX cannot run `{self.name}` alone: {error}") from error
+
 
 class Outline:
     """The ops of a tape, in order. A subclass overrides the methods for control flow."""
 
-    def __init__(self) -> None:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
         self.nodes: list[Node] = []
         self.sources: list[Slot] = []  # in the tape's order
         self.contents: dict[Value, Any] = {}  # of every source, as the program had it
         self.iteration: int | None = None
-        self._outputs: dict[Ref, Entry] = {}
         self._constants: dict[int, Slot] = {}
         self._places: dict[tuple[CallPath, Any], CallPath] = {}
         self._readers: dict[Value, list[Node]] = defaultdict(list)
 
-    def add_tape(self, tape: Tape) -> None:
-        """Add the ops of every call."""
-        sources: dict[int, Slot] = {}
-        for number, call in enumerate(tape.calls):
+    def flatten(self, results: Sequence[Ref]) -> list[Value | None]:
+        """Add the ops of every call, and return the values of these results."""
+        entries: dict[Ref, Entry] = {}
+        for number, call in enumerate(self.tape.calls):
             called = names.of_arguments(call.program) if call.is_users else ()
             inputs: list[Entry] = []
             for position, (ref, aval) in enumerate(zip(call.inputs, call.program.in_avals, strict=True)):
-                if type(ref) is not Ref:
-                    inputs.append(_number(ref, aval))
-                elif ref.call != OUTSIDE:
-                    inputs.append(self._outputs[ref])
-                else:
-                    if ref.position not in sources:
-                        name = called[position] if called else None
-                        sources[ref.position] = self.source(tape.sources[ref.position], aval, name)
-                        self.sources.append(sources[ref.position])
-                    inputs.append(sources[ref.position])
+                if type(ref) is Ref and ref not in entries:  # no call has made it, so it is one of the tape's sources
+                    name = called[position] if called else None
+                    entries[ref] = slot = self.source(self.tape.sources[ref.position], aval, name)
+                    self.sources.append(slot)
+                inputs.append(entries[ref] if type(ref) is Ref else _number(ref, aval))
             place = replace(CallPath().enter(call.source), is_one_site=not call.is_users)
             outputs = self.inline(portable(call.program), inputs, place)
-            self._outputs.update((Ref(number, position), entry) for position, entry in enumerate(outputs))
+            entries.update((Ref(number, position), entry) for position, entry in enumerate(outputs))
+        return self.values_of(entries[ref] for ref in results)
 
-    def result(self, ref: Ref) -> Value | None:
-        value = self.as_slot(self._outputs[ref]).value
-        return value if isinstance(value, Value) else None
+    def values_of(self, entries: Iterable[Entry]) -> list[Value | None]:
+        """The value of each entry, or None where it is a plain number."""
+        return [slot.value if isinstance(slot.value, Value) else None for slot in map(self.as_slot, entries)]
 
     def readers(self, value: Value) -> list[Node]:
         return self._readers.get(value, [])
@@ -172,10 +179,7 @@ class Outline:
         spreads = name in ("move", "cast") and len(slots) == len(eqn.outvars) == 1 and not place.transposed
         if spreads and (number := _spread(slots[0], eqn.outvars[0].aval)):
             return [number]
-
-        def compute(arguments: Sequence[Any], precise: bool) -> list[Any]:
-            return primitives.execute(eqn, arguments, precise)
-
+        compute = functools.partial(primitives.execute, eqn)
         return self.emit(name, slots, [var.aval for var in eqn.outvars], place, compute, operands, attrs)
 
     def emit(
@@ -247,12 +251,6 @@ class Outline:
             self.emit("move", [self.as_slot(entry) for entry in either], [var.aval], place, lambda *_: [])[0]
             for var, *either in zip(eqn.outvars, *taken, strict=True)
         ]
-
-
-def outline(tape: Tape) -> Outline:
-    graph = Outline()
-    graph.add_tape(tape)
-    return graph
 
 
 def place_of(tape: Tape, call: int | None = None) -> CallPath:

@@ -23,10 +23,10 @@ class Passes:
     def __init__(self, graph: Outline, results: Iterable[Value]) -> None:
         self.graph = graph
         self.results = set(results)
-        self.derived: set[Value] = set()  # computed from a gradient
-        for node in graph.nodes:
-            if node.place.outer_pass == "transpose" or any(value in self.derived for value in node.operands):
-                self.derived.update(node.outputs)
+        self._backward = [
+            value for node in graph.nodes if node.place.outer_pass == "transpose" for value in node.outputs
+        ]
+        self.derived = set(graph.downstream(self._backward, lambda node: True))  # computed from a gradient
         self._following = self._find_following()
         self.losses = self._find_losses(self._find_factors(set()))
         self.factors = self._find_factors(set(self.losses))
@@ -38,11 +38,8 @@ class Passes:
         """What the backward pass hands on: to the program, or to an op outside any derivative."""
         return [
             value
-            for node in self.graph.nodes
-            if node.place.outer_pass == "transpose"
-            for value in node.outputs
-            if is_float(value)
-            and (value in self.results or any(not reader.place.derivatives for reader in self.graph.readers(value)))
+            for value in filter(is_float, self._backward)
+            if value in self.results or any(map(is_outside_derivatives, self.graph.readers(value)))
         ]
 
     def _find_following(self) -> set[Node]:
@@ -100,7 +97,7 @@ class Passes:
         is_tested = any(op.tests_finiteness and not op.place.derivatives for op in self.graph.nodes)
         if not (self.has_half_precision or (is_tested and len(node.operands) == 2)):
             return loss
-        computed = [value for value in node.operands if any(op.name not in PASSIVE for op in _producers(value))]
+        computed = [value for value in node.operands if _is_computed(value)]
         return computed[0] if len(computed) == 1 else loss
 
     @property
@@ -121,14 +118,14 @@ class Passes:
         """What reads them outside the derivative, short of another pass through the model."""
 
         def passes_on(node: Node) -> bool:
-            return not node.place.derivatives and node.name not in LAYERS and any(map(is_float, node.outputs))
+            return keeps_floats(node) and node.name not in LAYERS
 
         later = self.graph.downstream(values, passes_on)
-        return (node for value in later for node in self.graph.readers(value) if not node.place.derivatives)
+        return (node for value in later for node in self.graph.readers(value) if is_outside_derivatives(node))
 
     def label(self) -> None:
         """Give each op its phase and its source, and link backward ops to the forward ones."""
-        updating = set(upstream(self.derived, lambda node: not node.place.derivatives))
+        updating = set(upstream(self.derived, is_outside_derivatives))
         earlier: dict[Hashable, list[Node]] = defaultdict(list)
         location = None
         for node in self.graph.nodes:
@@ -156,14 +153,14 @@ class Passes:
             candidates = [op for op in earlier.get(place.group, ())[-_CANDIDATES:] if op.location == node.location]
         if not candidates:
             return None
-        if node.place.transposed:
+        if place.transposed:
             # One line can run many times. A backward op reads what its own forward op read or made.
             for value in node.operands:
                 maker = cast("Node | None", value.producer)
                 if maker in self.factors and maker.place.group == place.group:
                     return cast("Node | None", maker.forward)
                 for op in (maker, *self.graph.readers(value)[:_CANDIDATES]):
-                    if op and op.phase == "forward" and op.name not in PASSIVE and _is_forward_twin(op, node):
+                    if op and _is_forward_twin(op, node):
                         return op
         recent = candidates[-_CANDIDATES:]
         recent = [op for op in recent if op.attrs.get("iteration") == node.attrs.get("iteration")] or recent
@@ -172,6 +169,15 @@ class Passes:
 
 def is_float(value: Value) -> bool:
     return "float" in value.dtype or "complex" in value.dtype
+
+
+def is_outside_derivatives(node: Node) -> bool:
+    return not node.place.derivatives
+
+
+def keeps_floats(node: Node) -> bool:
+    """Whether a NaN can pass through the op, outside any derivative."""
+    return is_outside_derivatives(node) and any(map(is_float, node.outputs))
 
 
 def upstream(starts: Iterable[Value], through: Callable[[Node], bool] = lambda node: True) -> Iterator[Value]:
@@ -184,8 +190,9 @@ def upstream(starts: Iterable[Value], through: Callable[[Node], bool] = lambda n
     return reachable(starts, operands)
 
 
-def _producers(value: Value) -> Iterator[Node]:
-    return (cast("Node", other.producer) for other in upstream([value]) if other.producer)
+def _is_computed(value: Value) -> bool:
+    """Whether it is more than an input that was moved or cast."""
+    return any(other.producer and other.producer.name not in PASSIVE for other in upstream([value]))
 
 
 def _same_place(forward: Node, backward: Node) -> bool:
@@ -194,4 +201,6 @@ def _same_place(forward: Node, backward: Node) -> bool:
 
 
 def _is_forward_twin(op: Node, backward: Node) -> bool:
-    return not op.place.transposed and op.place.site == backward.place.site
+    """Whether an op that has been labelled already does forward work at the site of a backward one."""
+    is_forward = op.phase == "forward" and not op.place.transposed
+    return is_forward and op.name not in PASSIVE and op.place.site == backward.place.site

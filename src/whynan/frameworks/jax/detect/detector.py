@@ -16,6 +16,7 @@ from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.origins import Origins
 from whynan.frameworks.jax.record.plan import Kind
 from whynan.frameworks.jax.recover import Recovery, why_it_cannot_be_skipped
+from whynan.frameworks.jax.replay.trace import changed
 from whynan.model.finding import Finding
 from whynan.model.history import StepStats
 from whynan.model.state import State, WeightState
@@ -159,7 +160,8 @@ class Detector:
             if self._has_dropped_gradients(computation, stats):
                 return
             if session.checker:
-                self._steps.offer(computation)
+                for iteration in range(min(plan.updates, 2)):  # of a compiled loop, `whynan check` gets the first two
+                    session.checker.offer(self._steps.sound_trace(computation, iteration), changed)
             if self._drops_spike(computation, stats):
                 return
             self._overflows = 0

@@ -15,7 +15,6 @@ from whynan.frameworks.jax.record.origins import Origins
 from whynan.frameworks.jax.record.plan import Kind
 from whynan.frameworks.jax.recover import save_state
 from whynan.frameworks.jax.replay.builder import TraceBuilder
-from whynan.frameworks.jax.replay.trace import changed
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.step import Part, Step
 from whynan.model.trace import ReplayError, SymptomKind, Trace
@@ -65,7 +64,7 @@ class Steps:
         """Describe the non-finite results of a call that read a model's weights. In an array, only NaN counts."""
         results, tape = computation.results, computation.tape
         suspects = [i for i in computation.failed("other") if results[i].size == 1 or arrays.has_nan(results[i])]
-        if not suspects or self._reads_spoiled_weights(computation):
+        if not suspects:
             return None
         weights = self._trained.among(tape)
         if not (weights or computation.plan.weights):
@@ -78,7 +77,7 @@ class Steps:
     def of_end(self, computation: Computation, crashed: bool) -> Step | None:
         """Describe what the program computed last: what its exception is about, or its result if it never trained."""
         tape, results = computation.tape, computation.results
-        if not results or self._reads_spoiled_weights(computation):
+        if self._session.events.has_let_through:  # it would only show the effects of that value
             return None
         if not crashed and (self._trained.has_begun or self._session.report.findings):
             return None
@@ -98,24 +97,12 @@ class Steps:
     def sound_trace(self, computation: Computation, iteration: int = 0) -> Callable[[], Trace]:
         return functools.partial(self._builder.of_sound_step, computation, self._session.steps, iteration)
 
-    def offer(self, computation: Computation) -> None:
-        """Hand a sound step to `whynan check`, or the first two of a compiled loop."""
-        for iteration in range(min(computation.plan.updates, 2)):
-            if checker := self._session.checker:
-                checker.offer(self.sound_trace(computation, iteration), changed)
-
     def has_non_finite_gradients(self, computation: Computation) -> bool:
         """Replay a step whose results are all finite, to see what its guard saw."""
         try:
             return bool(self._builder.of_step(computation, self._session.steps, dropped=True).symptoms)
         except ReplayError:
             return False
-
-    def _reads_spoiled_weights(self, computation: Computation) -> bool:
-        """Whether it only shows the effects of a failed update, which has been reported."""
-        tape = computation.tape
-        weights = self._trained.among(tape) if self._trained.has_begun else ()
-        return any(arrays.is_spoiled(tape.contents(array)) for array in tape.sources if id(array) in weights)
 
     def _describe(self, computation: Computation, trace: Callable[[], Trace], call: int | None = None) -> Step:
         """Where the step has host callbacks, `trace` itself refuses them for as long as the run goes on."""

@@ -69,7 +69,7 @@ class Iterations:
     def mark(self, computation: Computation) -> bool:
         """Enter the carried results in the computation's plan as its weights. Returns whether there are any."""
         tape, plan = computation.tape, computation.plan
-        if tape.has_users_calls and place_of(tape).framework == "keras":
+        if tape.users_programs and place_of(tape).framework == "keras":
             return False  # it carries its variables through every evaluation
         earlier = {id(array): made for weak, *made in self._previous if (array := weak()) is not None}
         indices = {computation.refs[index]: index for index in plan.checked}
@@ -78,8 +78,9 @@ class Iterations:
                 if ref.call == OUTSIDE and id(source := tape.sources[ref.position]) in earlier:
                     program, position = earlier[id(source)]
                     index = indices.get(Ref(number, position))
-                    fits = index is not None and computation.results[index].shape == source.shape
-                    if index is not None and fits and compat.is_same_function(program, call.program):
+                    if index is None or computation.results[index].shape != source.shape:
+                        continue
+                    if compat.is_same_function(program, call.program):
                         plan.kinds[index], plan.replaces[index] = "weight", ref.position
                         plan.weights.append(index)
         results = zip(computation.refs, computation.results, strict=True)

@@ -41,12 +41,13 @@ class Computation:
         array = self.results[index]
         if not array.is_fully_addressable:
             return math.isnan(self._numbers[index])
-        if index in self.plan.replaces and not arrays.is_gone(old := self.before(index)):
-            if index not in self.plan.lasting:
-                return arrays.got_worse(array, old)
-            fresh = arrays.newly_bad(array, old)  # a buffer may hold log-probabilities
-            return bool((fresh != -math.inf).any() if self.plan.kinds[index] == "buffer" else fresh.size)
-        return not arrays.is_finite(array)
+        if index not in self.plan.replaces or arrays.is_gone(old := self.before(index)):
+            return not arrays.is_finite(array)
+        new = np.asarray(array)
+        fresh = new[~np.isfinite(new) & np.isfinite(np.asarray(old))]  # log-probabilities may be trained at -inf
+        if index not in self.plan.lasting:
+            return bool(fresh.size) or arrays.has_nan(new)
+        return bool((fresh != -math.inf).any() if self.plan.kinds[index] == "buffer" else fresh.size)
 
     def failed(self, *kinds: Kind) -> list[int]:
         """The results of these kinds that are not finite."""
@@ -104,9 +105,9 @@ class Computation:
     def stats(self, step: int) -> StepStats:
         """The loss and the norms of a sound step, for the history."""
         plan, numbers, results = self.plan, self._numbers, self.results
-        loss = None if plan.loss is None else numbers.get(plan.loss)
-        if loss is not None and plan.loss is not None and results[plan.loss].size != 1:
-            loss = _mean(results[plan.loss])
+        loss = None
+        if plan.loss in numbers:
+            loss = numbers[plan.loss] if results[plan.loss].size == 1 else _mean(results[plan.loss])
         weights = [arrays.norm(results[index], numbers[index]) for index in plan.weights]
         gradients = [arrays.norm(results[index], numbers[index]) for index in plan.gradients]
         return StepStats(step, loss, _total(gradients), _total(weights), layer_norms=weights)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from whynan.frameworks.jax import compat
 from whynan.frameworks.jax.compat import Program
-from whynan.frameworks.jax.dataflow.graph import Node, loop_body, outline
+from whynan.frameworks.jax.dataflow.graph import Node, Outline, loop_body
 from whynan.frameworks.jax.dataflow.passes import PASSIVE, Passes, is_float, upstream
 from whynan.frameworks.jax.tape import Ref, Tape, result_refs
 from whynan.model.state import OtherState
@@ -57,8 +57,8 @@ class Plan:
 
 def plan_tape(tape: Tape, refs: Sequence[Ref]) -> Plan:
     """Work out the plan of a tape that takes a gradient, and whose results are `refs`. It needs no values."""
-    graph = outline(tape)
-    results = [graph.result(ref) for ref in refs]
+    graph = Outline(tape)
+    results = graph.flatten(refs)
     passes = Passes(graph, filter(None, results))
     plan = Plan(["other"] * len(refs), may_reject=passes.compares_loss, may_overflow=passes.has_half_precision)
     plan.is_guarded = plan.may_reject or passes.tests_finiteness
@@ -202,8 +202,7 @@ def plan_program(program: Program) -> Plan | None:
 def plan_training_loop(eqn: Any) -> Plan | None:
     """The plan of a loop's body, if each iteration updates the weights that the loop carries."""
     body = loop_body(eqn)
-    plan = None if body is None or compat.derivatives(eqn.source_info) else plan_program(body)
-    if body is None or plan is None:
+    if body is None or compat.derivatives(eqn.source_info) or not (plan := plan_program(body)):
         return None
     is_scan = eqn.primitive.name == "scan"
     first, carried = compat.scan_counts(eqn.params) if is_scan else (eqn.params["body_nconsts"], len(body.out_avals))

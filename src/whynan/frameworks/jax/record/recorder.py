@@ -83,7 +83,7 @@ class Recorder:
         tape = self.tape
         if tape.is_full or tape.has_gradient:
             return tape.is_full
-        return tape.has_called(program) or any(
+        return program in tape.users_programs or any(
             tape.has_made(inputs[i]) for i in names.keras_weight_positions(program)[:1]
         )
 

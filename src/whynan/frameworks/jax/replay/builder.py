@@ -18,7 +18,7 @@ from whynan.frameworks.jax.replay.symptoms import evaluation_symptoms, label_out
 from whynan.frameworks.jax.replay.trace import JaxTrace
 from whynan.frameworks.jax.replay.unroll import UnrolledStep, Unrolling, UpdateEntered
 from whynan.frameworks.jax.tape import Ref, Tape
-from whynan.model.finding import UNKNOWN, Finding
+from whynan.model.step import Step
 from whynan.model.trace import ReplayError, Role, Symptom, SymptomKind, Value
 from whynan.runtime.session import Session
 
@@ -45,7 +45,7 @@ class TraceBuilder:
             with self._session.guard("repeating the rounding of compiled code"):
                 round_as_compiled(graph)
         symptoms = step_symptoms(graph, _label(graph, step), step.computation, step.results, dropped)
-        return self._trace(graph, computation.tape, number, symptoms, step.notes)
+        return self._trace(graph, number, symptoms, step.notes)
 
     def of_sound_step(self, computation: Computation, number: int, iteration: int) -> JaxTrace:
         """Trace a step that came out finite. `iteration` chooses among the updates of a compiled loop."""
@@ -54,7 +54,7 @@ class TraceBuilder:
         passes = _label(graph, _unroll_step(graph, computation))
         symptoms = [Symptom("loss", value) for value in passes.losses]
         symptoms += [Symptom("gradient", value) for value in dict.fromkeys(passes.gradients)]
-        return self._trace(graph, computation.tape, number + iteration, symptoms)
+        return self._trace(graph, number + iteration, symptoms)
 
     def of_evaluation(
         self, computation: Computation, number: int, weights: frozenset[int], suspects: list[int]
@@ -65,29 +65,32 @@ class TraceBuilder:
         trained = _pick(results, computation.plan.weights) or _weights_of(graph)
         label_outside_training(graph, trained, preparing=False)
         # Without a function of the program's or a layer, it is only arithmetic that happens to touch a weight.
-        is_model = computation.tape.has_users_calls or any(node.name in LAYERS for node in graph.nodes)
+        is_model = computation.tape.users_programs or any(node.name in LAYERS for node in graph.nodes)
         symptoms = evaluation_symptoms(graph, trained, _pick(results, suspects)) if is_model else []
-        return self._trace(graph, computation.tape, number, symptoms)
+        return self._trace(graph, number, symptoms)
 
     def of_results(
-        self, tape: Tape, number: int, refs: Sequence[Ref], kind: SymptomKind, weights: frozenset[int]
+        self,
+        tape: Tape,
+        number: int,
+        refs: Sequence[Ref],
+        kind: SymptomKind,
+        weights: frozenset[int],
+        preparing: bool = False,
     ) -> JaxTrace:
-        """Trace the way to some results of a tape, which are all symptoms of one `kind`."""
+        """Trace the way to some results, all symptoms of one `kind`. `preparing` says that they became data."""
         graph, results = self._unroll(tape, refs, weights)
-        return self._trace(graph, tape, number, [Symptom(kind, value) for value in results if value], reads_data=False)
+        if preparing and not tape.has_gradient:
+            label_outside_training(graph, _weights_of(graph), preparing)
+        return self._trace(graph, number, [Symptom(kind, value) for value in results if value], reads_data=preparing)
 
     def of_origin(self, origin: Origin, preparing: bool = False) -> JaxTrace:
-        """Trace the making of a non-finite array. `preparing` says that it became a model's data."""
-        graph, results = self._unroll(origin.tape, [origin.ref], origin.weights)
-        if preparing and not origin.tape.has_gradient:
-            label_outside_training(graph, _weights_of(graph), preparing)
-        symptoms = [Symptom("weight", value) for value in results if value]
-        return self._trace(graph, origin.tape, origin.step, symptoms, reads_data=preparing)
+        """Trace the making of a non-finite array."""
+        return self.of_results(origin.tape, origin.step, [origin.ref], "weight", origin.weights, preparing)
 
     def _trace(
         self,
         graph: Unrolling,
-        tape: Tape,
         number: int,
         symptoms: list[Symptom],
         notes: Sequence[str] = (),
@@ -101,14 +104,13 @@ class TraceBuilder:
         kept = set(upstream(value for node in nodes for value in node.outputs)) | needed
         nodes = [node for node in graph.nodes if not kept.isdisjoint(node.outputs)]
         return JaxTrace(
-            framework=place_of(tape).framework,
+            framework=place_of(graph.tape).framework,
             step=number,
             ops=[*nodes],
             symptoms=symptoms,
             batch_size=_batch_size(graph),
             notes=[*notes],
             sources={value: array for value, array in graph.arrays.items() if value in kept},
-            tape=tape,
         )
 
     def _explain_source(self, value: Value, contents: Any, array: Any, reads_data: bool) -> None:
@@ -136,8 +138,9 @@ class TraceBuilder:
         literals = (operand for op in trace.ops for operand in op.inputs if isinstance(operand, float))
         origin.is_deliberate = not origin.has_nan and (not trace.symptoms or any(map(math.isinf, literals)))
         if not origin.is_deliberate:
-            seen = Finding(UNKNOWN, "", step=origin.step, location=place_of(origin.tape, origin.ref.call).location)
-            origin.finding = self._session.diagnoser.examine(lambda: trace, seen).finding
+            step = Step(framework=trace.framework, number=origin.step, symptom="it is not finite", trace=lambda: trace)
+            step.location = place_of(origin.tape, origin.ref.call).location
+            origin.finding = self._session.diagnoser.examine(step.trace, step.as_seen()).finding
 
     def _graph(self, tape: Tape, count_update: Callable[[Computation], None] | None = None) -> Unrolling:
         return Unrolling(tape, self._session.diagnoser.may_call_program, count_update)
@@ -146,8 +149,7 @@ class TraceBuilder:
         """Unroll a tape that is no training step. `weights` are the ids of the trained arrays among its sources."""
         graph = self._graph(tape)
         with compat.aside():
-            graph.add_tape(tape)
-            results = [graph.result(ref) for ref in refs]
+            results = graph.flatten(refs)
         for value, contents in graph.contents.items():
             if id(contents) in weights and value.source:
                 value.source.role = "weight"
@@ -159,8 +161,8 @@ def _unroll_step(graph: Unrolling, computation: Computation) -> UnrolledStep:
     """Unroll the whole step, or the one update of its compiled loop that matters."""
     try:
         with compat.aside():
-            graph.add_tape(computation.tape)
-            return UnrolledStep(computation, graph.sources, [graph.result(ref) for ref in computation.refs])
+            results = graph.flatten(computation.refs)
+            return UnrolledStep(computation, graph.sources, results)
     except UpdateEntered as entered:
         return entered.step
 

@@ -12,10 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from whynan.frameworks.jax import arrays, compat
+from whynan.frameworks.jax import compat
 from whynan.frameworks.jax.dataflow.graph import Compute
+from whynan.frameworks.jax.dataflow.passes import is_float
+from whynan.frameworks.jax.replay.trace import JaxTrace
 from whynan.frameworks.jax.replay.unroll import Unrolling
-from whynan.model.trace import Value
+from whynan.model.trace import Tensor, Value
 
 _FRAGILE = frozenset(
     {"sqrt", "rsqrt", "log", "log1p", "div", "reciprocal", "pow", "acos", "asin", "acosh", "atanh", "cholesky", "lu"}
@@ -29,26 +31,26 @@ def round_as_compiled(graph: Unrolling) -> None:
     The difference is added as a constant, so that a replay with other values, or with a derivative, still works.
     """
     operands = (value for node in graph.nodes if node.name in _FRAGILE for value in node.operands if value.producer)
-    wanted = list(dict.fromkeys(operands))
+    wanted = list(dict.fromkeys(filter(is_float, operands)))
     if not wanted or len(graph.nodes) > _MAX_OPS:
         return
+
+    def adopt(value: Any, tensor: Tensor) -> Any:
+        if not tensor.is_finite():
+            graph.non_finite.add(value)
+        if value not in fused:
+            return None
+        alone, node = tensor.numpy(), value.producer
+        offset = np.asarray(fused[value]) - alone
+        offset = np.where(np.isfinite(offset), offset, 0).astype(alone.dtype)
+        if not offset.any():
+            return None
+        node.compute = _shifted(node.compute, node.outputs.index(value), offset)
+        return alone + offset
+
     with compat.aside(), np.errstate(all="ignore"):
         fused = dict(zip(wanted, _compiled(graph, wanted), strict=True))
-        last_reader = {value: node for node in graph.nodes for value in node.operands}
-        live = dict(graph.arrays)
-        for node in graph.nodes:
-            arguments = node.arguments_from(live)
-            results = node.compute(arguments, False)
-            offsets = [_offset(fused.get(value), result) for value, result in zip(node.outputs, results, strict=True)]
-            if any(offset is not None for offset in offsets):
-                node.compute = _shifted(node.compute, offsets)
-                results = node.compute(arguments, False)
-            for value, result in zip(node.outputs, results, strict=True):
-                graph.note(value, result)
-                live[value] = result
-            for value in node.operands:
-                if last_reader[value] is node:
-                    live.pop(value, None)
+        JaxTrace(framework="jax", step=0, ops=[*graph.nodes], symptoms=[], sources=graph.arrays).run(adopt)
 
 
 def _compiled(graph: Unrolling, wanted: list[Value]) -> list[Any]:
@@ -58,20 +60,16 @@ def _compiled(graph: Unrolling, wanted: list[Value]) -> list[Any]:
             live.update(zip(node.outputs, node.compute(node.arguments_from(live), False), strict=True))
         return [live[value] for value in wanted]
 
-    return list(jax.jit(run)(list(graph.arrays.values())))
+    return jax.jit(run)(list(graph.arrays.values()))
 
 
-def _offset(fused: Any, alone: Any) -> Any:
-    if fused is None or not arrays.is_float(alone.dtype):
-        return None
-    difference = np.asarray(fused) - np.asarray(alone)
-    difference = np.where(np.isfinite(difference), difference, 0).astype(alone.dtype)
-    return difference if difference.any() else None
+def _shifted(compute: Compute, position: int, offset: Any) -> Compute:
+    """Add an offset to one of an op's results, except in float64."""
 
-
-def _shifted(compute: Compute, offsets: list[Any]) -> Compute:
     def shifted(arguments: Sequence[Any], precise: bool) -> list[Any]:
-        pairs = zip(compute(arguments, precise), offsets, strict=True)
-        return [result if precise or offset is None else result + offset for result, offset in pairs]
+        results = compute(arguments, precise)
+        if not precise:
+            results[position] = results[position] + offset
+        return results
 
     return shifted

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from whynan.frameworks.jax.dataflow.graph import Node
-from whynan.frameworks.jax.dataflow.passes import Passes, is_float
+from whynan.frameworks.jax.dataflow.passes import Passes, is_outside_derivatives, keeps_floats
 from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.replay.unroll import Unrolling
 from whynan.model.trace import Symptom, Value
@@ -47,7 +46,7 @@ def evaluation_symptoms(graph: Unrolling, weights: Iterable[Value], suspects: It
 
     That leaves out a metric that is NaN for an absent class, since it is computed from counts.
     """
-    from_model = set(graph.downstream(weights, _keeps_floats)) & _from_data(graph)
+    from_model = set(graph.downstream(weights, keeps_floats)) & _from_data(graph)
     return [
         Symptom("loss", value, subject="the result") if math.prod(value.shape) == 1 else Symptom("output", value)
         for value in suspects
@@ -58,7 +57,7 @@ def evaluation_symptoms(graph: Unrolling, weights: Iterable[Value], suspects: It
 def label_outside_training(graph: Unrolling, weights: list[Value], preparing: bool) -> None:
     """Set the phases of the ops that no derivative covers. `preparing` says that ops without weights prepare data."""
     from_data = _from_data(graph)
-    from_weights = set(graph.downstream(weights, _is_outside_derivatives)) - set(weights)
+    from_weights = set(graph.downstream(weights, is_outside_derivatives)) - set(weights)
     for node in graph.nodes:
         if not from_weights.isdisjoint(node.outputs):
             node.phase = "forward" if node.outputs[0] in from_data else "update"
@@ -68,12 +67,4 @@ def label_outside_training(graph: Unrolling, weights: list[Value], preparing: bo
 
 def _from_data(graph: Unrolling) -> set[Value]:
     data = [value for value in graph.arrays if value.shape and value.source and value.source.role == "data"]
-    return set(graph.downstream(data, _is_outside_derivatives))
-
-
-def _is_outside_derivatives(node: Node) -> bool:
-    return not node.place.derivatives
-
-
-def _keeps_floats(node: Node) -> bool:
-    return _is_outside_derivatives(node) and any(map(is_float, node.outputs))
+    return set(graph.downstream(data, is_outside_derivatives))

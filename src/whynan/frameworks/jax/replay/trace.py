@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,19 +13,14 @@ from whynan.analysis.graph_trace import GraphTrace
 from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.dataflow import primitives
 from whynan.frameworks.jax.dataflow.graph import Node
-from whynan.frameworks.jax.tape import Tape
-from whynan.model.trace import Op, ReplayError, Trace, Value
-from whynan.runtime.guard import belongs_to_program
+from whynan.model.trace import Op, Trace, Value
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 
-@dataclass(eq=False, kw_only=True)
 class JaxTrace(GraphTrace):
     """A step whose ops are all `Node`s."""
-
-    tape: Tape  # the calls as the program made them
 
     unobserved = staticmethod(compat.aside)
     is_finite = staticmethod(arrays.is_finite)
@@ -33,12 +28,7 @@ class JaxTrace(GraphTrace):
 
     def compute(self, op: Op, given: dict[Value, Any], precise: bool) -> list[Any]:
         assert isinstance(op, Node)
-        try:
-            return op.compute(op.arguments_from(given), precise)
-        except Exception as error:
-            if belongs_to_program(error):
-                raise
-            raise ReplayError(f"JAX could not run `{op.name}` again: {error}") from error
+        return op.run(op.arguments_from(given), precise)
 
     def numpy(self, tensor: Any) -> Array:
         return np.array(arrays.to_numpy(tensor))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.plan import Plan, plan_training_loop
 from whynan.frameworks.jax.tape import Tape, result_refs
 from whynan.model.trace import ReplayError, Value
-from whynan.runtime.guard import belongs_to_program
 
 MAX_OPS = 200_000
 
@@ -48,16 +48,15 @@ class Unrolling(Outline):
     def __init__(
         self, tape: Tape, may_call_program: bool, count_update: Callable[[Computation], None] | None = None
     ) -> None:
-        super().__init__()
+        super().__init__(tape)
         self.arrays: dict[Value, Any] = {}  # of every source, on one device
-        self.non_finite: set[Value] = set()
-        self._tape = tape
+        self.non_finite: set[Any] = set()  # the values that hold a NaN or an infinity
         self._may_call_program = may_call_program
         self._count_update = count_update
         self.wanted_update: int | None = None  # this iteration of a training loop is entered, even if it is sound
 
     def source(self, contents: Any, aval: Any, name: str | None) -> Slot:
-        kept = self._tape.contents(contents)
+        kept = self.tape.contents(contents)
         if arrays.is_gone(kept):
             raise ReplayError(f"{f'`{name}`' if name else 'one of its inputs'} was donated or deleted.")
         if not getattr(kept, "is_fully_addressable", True):
@@ -82,25 +81,15 @@ class Unrolling(Outline):
         if len(self.nodes) >= MAX_OPS:
             raise ReplayError(f"with its loops unrolled, it has more than {MAX_OPS:,} operations.")
         outputs = super().emit(name, slots, *rest)
-        try:
-            computed = self.nodes[-1].compute([slot.array for slot in slots], False)
-        except Exception as error:
-            if belongs_to_program(error):
-                raise
-            raise ReplayError(f"JAX cannot run `{name}` alone: {error}") from error
-        for slot, array in zip(outputs, computed, strict=True):
+        for slot, array in zip(outputs, self.nodes[-1].run([slot.array for slot in slots]), strict=True):
             self._fill(slot, array)
         return outputs
 
     def _fill(self, slot: Slot, array: Any) -> Any:
         slot.array = array
-        if isinstance(slot.value, Value):
-            self.note(slot.value, array)
-        return array
-
-    def note(self, value: Value, array: Any) -> None:
         if not arrays.is_finite(array):
-            self.non_finite.add(value)
+            self.non_finite.add(slot.value)
+        return array
 
     def cond(self, eqn: Any, inputs: Sequence[Entry], place: CallPath) -> Sequence[Entry]:
         return self.inline(eqn.params["branches"][int(self.as_slot(inputs[0]).array)], inputs[1:], place)
@@ -118,44 +107,28 @@ class Unrolling(Outline):
                 self.source(row, aval, _name(stack)) if _name(stack) else self.row(stack, indices[number], aval, place)
                 for stack, row, aval in zip(stacks, batch, avals, strict=True)
             ]
-            self._enter_failure(eqn, computation, number, consts, carry, rows, place)
+            self._enter_failure(eqn, number, computation, consts, carry, rows, place)
         return self.primitive(eqn, inputs, place)
 
     def while_loop(self, eqn: Any, inputs: Sequence[Entry], place: CallPath) -> Sequence[Entry]:
         test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
         first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
         slots = [self.as_slot(entry) for entry in inputs]
-        consts, carry = slots[first:second], slots[second:]
-        if test.out_avals[0].shape:  # under vmap, each sample has a loop of its own length
-            return self._masked_loop(eqn, slots, place)
-        run_test = jax.jit(compat.as_function(test))
-
-        def goes_on(carried: Sequence[Any]) -> bool:
-            return bool(run_test(*(slot.array for slot in slots[:first]), *carried)[0])
-
-        if not place.derivatives and (plan := plan_training_loop(eqn)):
+        tested, consts, carry = slots[:first], slots[first:second], slots[second:]
+        is_masked = bool(test.out_avals[0].shape)  # under vmap, each sample has a loop of its own length
+        if not is_masked and not place.derivatives and (plan := plan_training_loop(eqn)):
+            goes_on = functools.partial(compat.jitted(test), *(slot.array for slot in tested))
             if failed := self._first_failure(eqn, plan, consts, carry, itertools.repeat([]), goes_on):
-                self._enter_failure(eqn, failed[1], failed[0], consts, carry, [], place)
+                self._enter_failure(eqn, *failed, consts, carry, [], place)
             return self.primitive(eqn, inputs, place)
         outer, self.iteration = self.iteration, 0
-        while goes_on([slot.array for slot in carry]):
-            carry = [self.as_slot(entry) for entry in self.inline(body, [*consts, *carry], place)]
-            self.iteration += 1
-        self.iteration = outer
-        return carry
-
-    def _masked_loop(self, eqn: Any, slots: list[Slot], place: CallPath) -> Sequence[Entry]:
-        first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
-        carry = slots[second:]
-        outer, self.iteration = self.iteration, 0
-        while (
-            active := self.as_slot(self.inline(eqn.params["cond_jaxpr"], slots[:first] + carry, place)[0])
-        ).array.any():
-            advanced = self.inline(eqn.params["body_jaxpr"], slots[first:second] + carry, place)
-            carry = [
-                self.emit("where", [active, self.as_slot(new), old], [var.aval], place, primitives.where_leading)[0]
-                for new, old, var in zip(advanced, carry, eqn.outvars, strict=True)
-            ]
+        while (active := self.as_slot(self.inline(test, tested + carry, place)[0])).array.any():
+            earlier, carry = carry, [self.as_slot(entry) for entry in self.inline(body, consts + carry, place)]
+            if is_masked:
+                carry = [
+                    self.emit("where", [active, new, old], [var.aval], place, primitives.where_leading)[0]
+                    for new, old, var in zip(carry, earlier, eqn.outvars, strict=True)
+                ]
             self.iteration += 1
         self.iteration = outer
         return carry
@@ -167,22 +140,21 @@ class Unrolling(Outline):
         consts: list[Slot],
         start: list[Slot],
         batches: Iterator[list[Any]],
-        goes_on: Callable[[Sequence[Any]], bool] = lambda carry: True,
+        goes_on: Callable[..., Sequence[Any]] | None = None,
     ) -> tuple[int, Computation] | None:
         """Run a training loop one compiled iteration at a time."""
         if self._count_update is None:
             return None
         self._refuse_callbacks(eqn)
         body = loop_body(eqn)
-        run = jax.jit(compat.as_function(body))
         refs = result_refs(len(plan.kinds))
         fixed, carry = jax.device_put([slot.array for slot in consts]), [slot.array for slot in start]
         dropped = None  # the first of the updates that the loop has thrown away since its last sound one
         for number, batch in enumerate(batches):
-            if not goes_on(carry):
+            if goes_on and not goes_on(*carry)[0]:
                 break
             inputs = [*fixed, *carry, *batch]
-            results = run(*inputs)
+            results = compat.jitted(body)(*inputs)
             computation = Computation(Tape.of_one_call(body, inputs, compat.no_source()), refs, results, plan)
             computation.read()
             if (
@@ -202,8 +174,8 @@ class Unrolling(Outline):
     def _enter_failure(
         self,
         eqn: Any,
-        computation: Computation,
         number: int,
+        computation: Computation,
         consts: list[Slot],
         start: list[Slot],
         rows: list[Slot],
@@ -217,10 +189,9 @@ class Unrolling(Outline):
             for array, aval, slot in zip(computation.tape.sources[state], body.in_avals[state], start, strict=True)
         ]
         inputs = [*consts, *carry, *rows]
-        values = [self.as_slot(entry).value for entry in self.inline(body, inputs, place)]
+        results = self.values_of(self.inline(body, inputs, place))
         line = f" on line {place.location.line}" if place.location else ""
         note = f"this update is iteration {number} of the compiled loop{line}, counting from 0."
-        results = [value if isinstance(value, Value) else None for value in values]
         raise UpdateEntered(UnrolledStep(computation, inputs, results, [note]))
 
 

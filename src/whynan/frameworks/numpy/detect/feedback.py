@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ast
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -66,11 +67,9 @@ class Feedback:
         self._waits = []
         if sys.gettrace() is self._tracer:
             sys.settrace(None)
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
+        for frame, _ in traceback.walk_stack(sys._getframe()):
             if frame.f_trace is self._tracer:
                 frame.f_trace = None
-            frame = frame.f_back
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
         self._patience -= 1

@@ -58,7 +58,9 @@ class Training:
     def on_error(self, error: str, ufunc: str, frame: FrameType, user: FrameType) -> None:
         """NumPy has just made a NaN or an infinity in `frame`, which is `user` or a library's that it has called."""
         place = error, ufunc, user.f_lasti, _place(user)
-        if self._is_due(place) and not self._is_spoiled:
+        self._counts[place] += 1
+        # Only the 1st, 2nd, 4th time and so on is looked at, since a harmless error may come in every step.
+        if self._counts[place].bit_count() == 1 and not self._is_spoiled:
             with self._session.guard("reading the operands of a NumPy error"), compat.silence():
                 if frame.f_code.co_name in ("_mean", "_var") and _DIVISION.search(ufunc):
                     ufunc = frame.f_code.co_name[1:]  # NumPy has divided by a count of 0
@@ -96,11 +98,6 @@ class Training:
             latest.setdefault(origin.birth, origin)
         for origin in list(latest.values())[:_MAX_RESULTS]:
             self._session.events.value_read(origin.as_step())
-
-    def _is_due(self, place: Hashable) -> bool:
-        """Only the 1st, 2nd, 4th time and so on is looked at, since a harmless error may come in every step."""
-        self._counts[place] += 1
-        return self._counts[place].bit_count() == 1
 
     def _record(self, place: Hashable, error: str, ufunc: str, stack: list[Place]) -> Birth | None:
         if len(self._births) >= _MAX_BIRTHS:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import math
+import traceback
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -69,14 +70,10 @@ class Place(NamedTuple):
         return loops
 
 
-def user_stack(frame: FrameType | None) -> list[Place]:
+def user_stack(frame: FrameType) -> list[Place]:
     """The user's frames from `frame` outwards, innermost first."""
-    stack = []
-    while frame is not None:
-        if source.is_user_file(frame.f_code.co_filename):
-            stack.append(Place.of(frame, frame.f_lasti))
-        frame = frame.f_back
-    return stack
+    frames = (outer for outer, _ in traceback.walk_stack(frame))
+    return [Place.of(outer, outer.f_lasti) for outer in frames if source.is_user_file(outer.f_code.co_filename)]
 
 
 class Pass(NamedTuple):

@@ -70,13 +70,13 @@ def _assignment(file: SourceFile, node: ast.AST) -> tuple[set[str], ast.AST]:
 class Flow:
     def __init__(self, files: Iterable[SourceFile]) -> None:
         self._sources: dict[str, set[str]] = defaultdict(set)
-        self._stores: dict[ast.AST | None, set[str]] = defaultdict(set)  # by statement
+        self.stores: dict[ast.AST | None, set[str]] = defaultdict(set)  # the names that each statement gives a value to
         computed_in_loops = set()
         nodes = [(file, node) for file in files for node in file.nodes]
         functions = {node.name: node for _, node in nodes if isinstance(node, ast.FunctionDef)}
         for file, node in nodes:
-            self._stores[node], value = _assignment(file, node)
-            for name in self._stores[node]:
+            self.stores[node], value = _assignment(file, node)
+            for name in self.stores[node]:
                 self._sources[name] |= reads(value)
             if isinstance(node, ast.Call) and _called(node) in functions:
                 self._pass_arguments(node, functions[_called(node)])
@@ -94,10 +94,6 @@ class Flow:
     def behind(self, variables: Iterable[str]) -> set[str]:
         """These names, and all that they are computed from."""
         return set(reachable(variables, self._sources.__getitem__))
-
-    def stores(self, statement: ast.stmt | None) -> set[str]:
-        """The names that a statement gives a value to."""
-        return self._stores[statement]
 
 
 def _is_repeated(file: SourceFile, node: ast.AST) -> bool:

@@ -73,7 +73,7 @@ class Origin:
     def _latest(self, births: list[Birth], nodes: Any, is_nan: bool, running: list[Any]) -> Birth | None:
         behind = self._behind(nodes)
         for birth in reversed(births):
-            arrives = birth.statement in running or self._flow.stores(birth.statement) & behind
+            arrives = birth.statement in running or self._flow.stores[birth.statement] & behind
             if arrives and birth.is_nan == is_nan:
                 return birth
         return None
@@ -81,7 +81,7 @@ class Origin:
     def _find_data(self, stack: list[Place]) -> None:
         """Look for an array with gaps that feeds the value, and that owes nothing to a birth or to the weights."""
         flow, behind = self._flow, self._behind(self.sighting.reads)
-        made = flow.carried.union(*(flow.stores(birth.statement) for birth in self.births))
+        made = flow.carried.union(*(flow.stores[birth.statement] for birth in self.births))
         for variables in (stack[0].frame.f_globals, *(place.frame.f_locals for place in reversed(stack))):
             for name, array in list(variables.items()):
                 if name in behind and not flow.behind([name]) & made and _has_gaps(array, may_be_inf=bool(self.later)):
@@ -148,8 +148,7 @@ class Origin:
             sentence = f"the loop computes `{carried}` from its own last value, and this line's operands from that."
             divergence.rewrite(finding, Growth(0, f"{sentence} They had grown to the end of their range.", None, 0))
             finding.set_title("growth over the loop's passes", "")
-            finding.fixes = remedies.advise(diagnosis)
-        elif birth.is_example:
+        if carried or birth.is_example:
             finding.fixes = remedies.advise(diagnosis)
         finding.step = step and step.number
         if step:

@@ -21,6 +21,8 @@ class NumpyTrace(GraphTrace):
     functions: dict[Op, Callable[[Given], Any]] = field(repr=False)
     can_try_patches: bool
 
+    unobserved = staticmethod(silence)
+
     def compute(self, op: Op, given: Given, precise: bool) -> list[Any]:
         if precise:
             given = {value: self.widen(array) for value, array in given.items()}
@@ -34,13 +36,10 @@ class NumpyTrace(GraphTrace):
     def widen(self, tensor: Any) -> Any:
         return tensor.astype(np.float64) if tensor.dtype.kind == "f" else tensor
 
-    def unobserved(self) -> Any:
-        return silence()
-
 
 def trace_of(graph: Graph, end: Value, step: int | None, *, can_try_patches: bool) -> NumpyTrace:
     """The ops of `graph` that lead to `end`."""
-    needed = {end, *ancestors([end])}
+    needed = set(ancestors([end]))
     return NumpyTrace(
         framework=NUMPY.name,
         step=step or 0,

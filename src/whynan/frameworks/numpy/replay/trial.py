@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
-from whynan.frameworks.numpy.compat import silence
+from whynan.analysis.graph_trial import GraphTrial
 from whynan.frameworks.numpy.replay.trace import NumpyTrace
 from whynan.model.trace import Op, Value
-from whynan.model.trial import Changes, GraphTrial, Outcome, TrialError
+from whynan.model.trial import Changes, TrialError
 
 
 class NumpyTrial(GraphTrial):
     backend = "numpy"
 
-    def __init__(self, trace: NumpyTrace, in_update: bool) -> None:
-        super().__init__(trace, in_update)
-        self._trace = trace
-
-    def run(self, changes: Changes, keep: Collection[Value] = ()) -> Outcome:
-        if changes.numbers:
-            raise TrialError("an op's numbers are part of its code")
-        with silence():
-            return super().run(changes, keep)
-
-    def source(self, value: Value) -> Any:
-        return self._trace.sources[value]
-
     def compute(self, op: Op, given: dict[Value, Any], changes: Changes) -> list[Any]:
-        return self._trace.compute(op, given, precise=False)
+        if op in changes.numbers:
+            raise TrialError("an op's numbers are part of its code")
+        return self.trace.compute(op, given, precise=False)
 
 
 def prepare(trace: NumpyTrace, in_update: bool) -> NumpyTrial | None:

@@ -17,7 +17,7 @@ from whynan.frameworks.tensorflow.detect.eager import Recorder
 from whynan.frameworks.tensorflow.detect.evaluation import Result
 from whynan.frameworks.tensorflow.detect.functions import FunctionPlan
 from whynan.frameworks.tensorflow.detect.updates import Writes
-from whynan.frameworks.tensorflow.record import gradients, graphs
+from whynan.frameworks.tensorflow.record import gradients, graphs, sites
 from whynan.frameworks.tensorflow.record.recording import FunctionCall, Recording
 from whynan.frameworks.tensorflow.record.variables import Variable
 
@@ -53,12 +53,12 @@ class _Call:
     def __init__(self, recorder: Recorder, function: Any, args: Sequence[Tensor]) -> None:
         self._recorder, self._graph, self._args = recorder, function.graph, args
         self.plan = plan = _plan(recorder, function, args)
-        self.variables = {i: variable for i in plan.resources if (variable := recorder.variables[args[i]]) is not None}
+        self.variables = {i: variable for i in plan.resources if (variable := recorder.variables.behind(args[i]))}
         for index in plan.trained:
             self.variables[index].role = "weight"
         self._written: list[Variable] = [self.variables[index] for index in plan.written]
         self._writes_weights = any(variable.role == "weight" for variable in self._written)
-        self._in_tape = compat.tape_is_recording() or gradients.current.backward
+        self._in_tape = compat.tape_is_recording() or sites.current.backward
         if not self._in_tape and plan.checks.differentiates:
             recorder.begin_step()
         elif not self._in_tape and self.variables and not plan.written:
@@ -73,7 +73,7 @@ class _Call:
         window, variables = self._recorder.window, self.variables
         plain = iter(window.inputs(arg for index, arg in enumerate(self._args) if index not in variables))
         args = [variables.get(index) or next(plain) for index in range(len(self._args))]
-        site = gradients.here(preparing=not (self._in_tape or variables or self._recorder.has_gradients))
+        site = sites.here(preparing=not (self._in_tape or variables or self._recorder.has_gradients))
         window.add(FunctionCall(self._graph, args, window.outputs(outputs), site, kept, symptoms, self.plan.compiled))
         for variable, before in self._before.items():
             window.wrote(variable, before)
@@ -97,7 +97,7 @@ class _Call:
         if checks.differentiates and not self._in_tape:
             self._differentiated([kept[name] for name in symptoms if name in kept], outputs)
         elif not checks.learns and not self._in_tape:
-            self._review_results(kept, outputs)
+            evaluation.review(recorder.steps, evaluation.of_graph(checks, kept, outputs), self._recording_of)
         if self._written:
             self._review_writes(added, kept, outputs)
         else:
@@ -120,7 +120,7 @@ class _Call:
         learns = checks.learns or (recorder.has_gradients and self._writes_weights)
         if not learns and not self.plan.moves and self._writes_weights:
             for variable in self._written:
-                variable.set_at, variable.origin = gradients.here(), None
+                variable.set_at, variable.origin = sites.here(), None
             return
         writes = Writes(recorder.window.recording, self._before, self._norms(added))
         writes.is_update = self._writes_weights and (learns or not recorder.updates.has_seen_gradients)
@@ -132,12 +132,6 @@ class _Call:
         has_failed = recorder.failed.follow(self._args, outputs)
         writes.uses_gradients = checks.differentiates or has_failed
         recorder.review_call(writes, outputs, has_failed)
-
-    def _review_results(self, kept: dict[str, Tensor], outputs: Sequence[Tensor]) -> None:
-        plan = self.plan
-        results = [Result(name, kind, kept[name]) for name, kind in plan.checks.symptoms.items() if name in kept]
-        results = results or [Result(name, None, outputs[index]) for index, name in plan.smooth.items()]
-        evaluation.review(self._recorder.steps, results, self._recording_of)
 
     def _repeats(self, kept: dict[str, Tensor]) -> int:
         checks = self.plan.checks
@@ -168,32 +162,33 @@ def _plan(recorder: Recorder, function: Any, args: Sequence[Tensor]) -> Function
         return plans[function.name]
     known = compat.graph_variables(function.graph)
     owners = {index: known.get(compat.identity(arg)) for index, arg in enumerate(args) if arg.dtype == tf.resource}
-    dtypes = {}
+    records = {}
     for index, owner in owners.items():
-        dtype = compat.variable_dtype(args[index]) if owner is None else owner.dtype.as_datatype_enum
-        if dtype is not None and variables.add(args[index], dtype) is not None:
-            dtypes[index] = dtype
+        if variable := variables.behind(args[index], getattr(owner, "dtype", None)):
+            records[index] = variable
     if function.name not in plans:
-        plans[function.name] = functions.plan(function, args, dtypes)
+        plans[function.name] = functions.plan(function, args, records)
     plan, graph = plans[function.name], function.graph
-    weights = _assign_roles(recorder, plan, graph, {index: (variables[args[index]], owners[index]) for index in dtypes})
+    weights = _assign_roles(recorder, plan, graph, records, owners)
     if not plan.checks.symptoms:
-        plan.smooth = evaluation.smooth_outputs(graph.get_operations(), graph.outputs[: plan.outputs], weights)
+        plan.checks.smooth = evaluation.smooth_outputs(graph.get_operations(), graph.outputs[: plan.outputs], weights)
     variables.introduced.add(function.name)
     return plan
 
 
-def _assign_roles(recorder: Recorder, plan: FunctionPlan, graph: Graph, arguments: dict[int, Any]) -> set[str]:
+def _assign_roles(
+    recorder: Recorder, plan: FunctionPlan, graph: Graph, records: dict[int, Variable], owners: dict[int, Any]
+) -> set[str]:
     """Give each variable its name and role. Returns the placeholders of those that are or may be weights.
 
-    `arguments` holds, by position, whynan's record of a variable and the program's own object, if that is known.
+    Both mappings are by position: whynan's record of a variable, and the program's own object if that is known.
     """
     recorder.updates.has_seen_gradients |= bool(plan.checks.trained)
     optimizers = filter(None, (optimizer() for optimizer in plan.checks.optimizers))
     states = {recorder.variables.of(slot) for optimizer in optimizers for slot in optimizer.variables}
     weights = set()
-    for index, (variable, owner) in arguments.items():
-        placeholder, trainable = graph.inputs[index], False
+    for index, variable in records.items():
+        placeholder, owner, trainable = graph.inputs[index], owners[index], False
         if owner is not None:
             variable.name = variable.name or gradients.name_of(owner)
             trainable = owner.trainable and bool(owner.shape.rank or plan.checks.differentiates)

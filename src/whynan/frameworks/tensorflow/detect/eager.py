@@ -20,7 +20,7 @@ from whynan.frameworks.tensorflow.detect.crashes import Crashes
 from whynan.frameworks.tensorflow.detect.evaluation import Result
 from whynan.frameworks.tensorflow.detect.steps import Confirm
 from whynan.frameworks.tensorflow.detect.updates import Updates, Writes
-from whynan.frameworks.tensorflow.record import gradients, graphs, kinds, scaling
+from whynan.frameworks.tensorflow.record import gradients, graphs, kinds, scaling, sites
 from whynan.frameworks.tensorflow.record.recording import EagerCall
 from whynan.frameworks.tensorflow.record.sites import OpSite
 from whynan.frameworks.tensorflow.record.variables import EagerVariables, Variable
@@ -80,7 +80,7 @@ class Recorder:
 
     def _record(self, kind: str, op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         window, taping = self.window, compat.tape_is_recording()
-        site = _NOWHERE if op_type == "ReadVariableOp" else gradients.here(not taping and not self.has_gradients)
+        site = _NOWHERE if op_type == "ReadVariableOp" else sites.here(not taping and not self.has_gradients)
         variables = self._variables_of(op_type, inputs, attrs, outputs, site) if kind in ("read", "write") else []
         if variables is None:
             return
@@ -102,7 +102,7 @@ class Recorder:
     def _variables_of(self, op_type: str, inputs: Any, attrs: Any, outputs: Any, site: OpSite) -> list[Variable] | None:
         """The variables that an op reads or writes. None if the op is not to be recorded."""
         dtype = dict(zip(attrs[::2], attrs[1::2], strict=True)).get("dtype")
-        variables: list[Any] = [self.variables.add(item, dtype) for item in inputs if item.dtype.name == "resource"]
+        variables: list[Any] = [self.variables.behind(item, dtype) for item in inputs if item.dtype.name == "resource"]
         if None in variables:
             return None
         if op_type in graphs.STORES and site.preparing and variables[0].role == "buffer":
@@ -243,9 +243,8 @@ class Recorder:
 
     def _review_unused_loss(self) -> None:
         """Take a number that a tape recorded and never differentiated for its loss, a non-finite one first."""
-        sums = list(reversed(self._sums))
+        loss, site = min(reversed(self._sums), key=lambda entry: kernels.is_finite(entry[0]))
         self._sums.clear()
-        loss, site = min(sums, key=lambda entry: kernels.is_finite(entry[0]))
         recording = functools.partial(self.window.recording_of, "loss", [loss])
         self.updates.differentiated([loss], recording, location=site.location)
 

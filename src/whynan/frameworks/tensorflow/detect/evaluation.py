@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from whynan.frameworks.tensorflow import kernels
 from whynan.frameworks.tensorflow.compat import Operation, Tensor
 from whynan.frameworks.tensorflow.detect.steps import Confirm, Steps
 from whynan.frameworks.tensorflow.record import graphs
+from whynan.frameworks.tensorflow.record.checks import GraphChecks
 from whynan.frameworks.tensorflow.record.recording import Recording
 from whynan.model.trace import SymptomKind
 
@@ -47,6 +48,12 @@ def review(
     elif results:
         steps.live = None
     return failed
+
+
+def of_graph(checks: GraphChecks, fetched: Mapping[str, Any], outputs: Sequence[Any]) -> list[Result]:
+    """The results of a graph's run: its known losses and outputs, or else those of the program's that are smooth."""
+    known = [Result(name, kind, fetched[name]) for name, kind in checks.symptoms.items() if name in fetched]
+    return known or [Result(name, None, outputs[index]) for index, name in checks.smooth.items()]
 
 
 def smooth_outputs(ops: Iterable[Operation], outputs: Sequence[Tensor], weights: Container[str]) -> dict[int, str]:

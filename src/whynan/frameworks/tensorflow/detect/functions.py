@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +13,7 @@ from whynan.frameworks.tensorflow import compat
 from whynan.frameworks.tensorflow.compat import Graph, Operation, Tensor
 from whynan.frameworks.tensorflow.record import checks, graphs
 from whynan.frameworks.tensorflow.record.checks import GraphChecks
+from whynan.frameworks.tensorflow.record.variables import Variable
 
 _FLOAT = tf.float32.as_datatype_enum
 
@@ -23,7 +23,7 @@ class FunctionPlan:
     """The copy returns the function's own results, the `written` variables, the `extra` tensors, and the norms."""
 
     checks: GraphChecks
-    resources: list[int]  # positions among the arguments
+    resources: list[int]  # the positions of the variables among the arguments
     written: list[int]
     stored: list[int]  # written, but not worth a copy
     outputs: int
@@ -32,32 +32,31 @@ class FunctionPlan:
     trained: list[int]  # the weights, which may be other ones in each call if they are passed as arguments
     copy: bytes | None = None
     extra: Sequence[str] = ()
-    smooth: dict[int, str] = field(default_factory=dict)  # the results to check, if no loss or output is known
 
 
-def plan(function: Any, args: Sequence[Tensor], dtypes: dict[int, int]) -> FunctionPlan:
+def plan(function: Any, args: Sequence[Tensor], variables: dict[int, Variable]) -> FunctionPlan:
     """Decide what to check of each call, and register the copy if one is needed.
 
-    `dtypes` gives the dtype enum of each argument that is a numeric variable, by position.
+    `variables` are the arguments that are numeric variables, by position.
     """
     graph, definition = function.graph, function.cached_definition
     types = {node.name: node.op for node in definition.node_def}
     ops = [op for op in graph.get_operations() if types.get(op.name) == op.type]
-    found, writers = checks.find(graph, ops), _writers(graph, ops, dtypes)
+    found, writers = checks.find(graph, ops), _writers(graph, ops, variables)
     stored = [i for i in writers if not found.learns and {op.type for op in writers[i]} <= graphs.STORES]
     written = sorted(writers.keys() - stored)
     made = FunctionPlan(
         found,
-        [index for index, arg in enumerate(args) if arg.dtype == tf.resource],
+        list(variables),
         written,
         stored,
         len(definition.signature.output_arg),
         "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b,
         any(op.type != "AssignVariableOp" for index in written for op in graph.inputs[index].consumers()),
-        [index for index in dtypes if compat.identity(args[index]) in found.trained],
+        [index for index in variables if compat.identity(args[index]) in found.trained],
     )
     if _can_be_copied(graph, ops):
-        _add_copy(made, function, dtypes, [*chain(*map(writers.__getitem__, written))], ops)
+        _add_copy(made, function, variables, [op for index in written for op in writers[index]], ops)
     return made
 
 
@@ -79,7 +78,7 @@ def _can_be_copied(graph: Graph, ops: list[Operation]) -> bool:
 
 
 def _add_copy(
-    made: FunctionPlan, function: Any, dtypes: dict[int, int], writers: list[Operation], ops: list[Operation]
+    made: FunctionPlan, function: Any, variables: dict[int, Variable], writers: list[Operation], ops: list[Operation]
 ) -> None:
     """Register the copy for as long as the plan lives, unless it would return nothing more than the function."""
     found, running = made.checks, set(ops)
@@ -89,7 +88,7 @@ def _add_copy(
     extra = [tensor for tensor in wanted if tensor.op in running and _reference(tensor)]
     if writers or extra:
         copy = _FunctionCopy(function.cached_definition)
-        copy.add_variables({index: dtypes[index] for index in made.written}, writers)
+        copy.add_variables({index: variables[index].dtype.as_datatype_enum for index in made.written}, writers)
         for tensor in extra:
             copy.add_output(_reference(tensor), tensor.dtype.as_datatype_enum)
         copy.add_norms()
@@ -129,12 +128,9 @@ class _FunctionCopy:
             value = self._node("ReadVariableOp", [handle, "^whynan/done"], dtype=dtype)
             self.add_output(value, dtype)
             if tf.as_dtype(dtype).is_floating:
-                self._squares.append(self._half_sum_of_squares(value, dtype))
-
-    def _half_sum_of_squares(self, value: str, dtype: int) -> str:
-        if dtype != _FLOAT:
-            value = self._node("Cast", [value], SrcT=dtype, DstT=_FLOAT)
-        return self._node("L2Loss", [value], T=_FLOAT)
+                if dtype != _FLOAT:
+                    value = self._node("Cast", [value], SrcT=dtype, DstT=_FLOAT)
+                self._squares.append(self._node("L2Loss", [value], T=_FLOAT))  # half the sum of squares
 
     def add_norms(self) -> None:
         if self._squares:

@@ -20,12 +20,12 @@ import tensorflow as tf
 from whynan import causes
 from whynan.frameworks.tensorflow import compat, kernels
 from whynan.frameworks.tensorflow.compat import Tensor
-from whynan.frameworks.tensorflow.record import gradients, graphs
+from whynan.frameworks.tensorflow.record import graphs, sites
 from whynan.frameworks.tensorflow.record.recording import FunctionCall, Recording
 from whynan.frameworks.tensorflow.record.window import Window
 from whynan.frameworks.tensorflow.replay import trace as replay
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import Finding, Record, Related
+from whynan.model.finding import Record
 from whynan.model.history import History
 from whynan.model.step import Step
 from whynan.runtime.session import Session
@@ -55,39 +55,35 @@ class Pipelines:
     def follow(self, diagnosis: Diagnosis, step: Step, may_read_again: bool) -> Diagnosis:
         """Diagnose the step again with the origin of its bad batch, if that can be found."""
         born, trace = diagnosis.born, diagnosis.trace
-        if (
-            not causes.named(diagnosis.finding.cause).came_with_data
-            or trace is None
-            or born is None
-            or born not in diagnosis.arrays
-        ):
+        if trace is None or born is None or born.source is None or born not in diagnosis.arrays:
+            return diagnosis
+        if not causes.named(diagnosis.finding.cause).came_with_data:
             return diagnosis
         recording = None
         with self._session.guard("looking into the input pipeline"), compat.eager_mode():
-            recording = self._find(diagnosis.arrays[born], diagnosis.finding, step, may_read_again)
-        origin = recording and self._examine(recording, step)
-        if not origin or not origin.is_explained or causes.named(origin.cause).came_with_data or born.source is None:
+            recording = self._find(diagnosis.arrays[born], may_read_again)
+        if recording is None:
+            return diagnosis
+        build = functools.partial(replay.build, recording, step.number or 0, step.framework, History())
+        origin = self._session.diagnoser.examine(build, step.as_seen()).finding
+        if not origin.is_explained or causes.named(origin.cause).came_with_data:
             return diagnosis
         origin.phase, born.source.origin = "input", origin
         diagnosis = self._session.diagnoser.examine(lambda: trace, step.as_seen(), with_fixes=True)
         with self._session.guard("naming the record"):
-            diagnosis.finding.records = self._records_given(recording, diagnosis.finding)
+            diagnosis.finding.records = self._records_given(recording, diagnosis.finding.samples)
         return diagnosis
 
-    def _records_given(self, recording: Recording | None, finding: Finding) -> list[Record]:
+    def _records_given(self, recording: Recording, samples: list[int]) -> list[Record]:
         """The batch holds what the map made, so it is the map's argument that is found in the program's tables."""
-        call = recording.records[0] if recording and len(finding.samples) == 1 else None
-        if not isinstance(call, FunctionCall) or any(recording is prepared for _, prepared in self._prepared):
+        call = recording.records[-1]  # the recording of an eager preparation ends on its mark instead
+        if not isinstance(call, FunctionCall) or len(samples) != 1:
             return []
-        fields = [
-            kernels.as_array(arg)[None]
-            for arg in call.inputs[: len(call.graph.inputs) - len(call.graph.external_captures)]
-        ]
-        return [
-            replace(record, sample=finding.samples[0]) for record in self._session.provenance.records_of(fields, [0])
-        ]
+        arguments = call.inputs[: len(call.inputs) - len(call.graph.external_captures)]
+        records = self._session.provenance.records_of([kernels.as_array(arg)[None] for arg in arguments], [0])
+        return [replace(record, sample=samples[0]) for record in records]
 
-    def _find(self, batch: Any, finding: Finding, step: Step, may_read_again: bool) -> Recording | None:
+    def _find(self, batch: Any, may_read_again: bool) -> Recording | None:
         """The work whose result is in the batch, value for value."""
         bad_row = next(row for row in np.atleast_1d(batch) if not kernels.is_finite(row))
         for tensor, recording in reversed(self._prepared):
@@ -95,18 +91,10 @@ class Pipelines:
                 return recording
         deadline = time.monotonic() + _SECONDS
         for mapped in list(self._maps) if may_read_again else ():
-            first = None
             for result, recording in _spoiled_elements(mapped, deadline):
-                first = first or recording
                 if _is_part_of(result, batch):
                     return recording
-            if first is not None and (location := self._examine(first, step).location):
-                finding.related.append(Related("this map also makes non-finite values", location))
         return None
-
-    def _examine(self, recording: Recording, step: Step) -> Finding:
-        build = functools.partial(replay.build, recording, step.number or 0, step.framework, History())
-        return self._session.diagnoser.examine(build, step.as_seen()).finding
 
 
 def _spoiled_elements(mapped: Any, deadline: float) -> Iterator[tuple[Any, Recording]]:
@@ -127,7 +115,7 @@ def _spoiled_elements(mapped: Any, deadline: float) -> Iterator[tuple[Any, Recor
         inputs = [*args, *captured]
         for tensor, result in zip(graph.outputs, compat.call_flat(function, inputs), strict=True):
             if graphs.is_plain(result) and not kernels.is_finite(result):
-                call = FunctionCall(graph, inputs, [], gradients.here(), {}, {tensor.name: "loss"}, False)
+                call = FunctionCall(graph, inputs, [], sites.here(), {}, {tensor.name: "loss"}, False)
                 yield kernels.as_array(result), Recording([call], {})
 
 
@@ -142,7 +130,7 @@ def _outside_its_graph(tensor: Tensor) -> Tensor | None:
         if op.type == "Const":
             values[op.outputs[0].name] = tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)
             continue
-        attrs = kernels.normal_attrs(op.type, ((name, op.get_attr(name)) for name in op.node_def.attr))
+        attrs = kernels.attrs_of(op)
         results = kernels.run(op.type, attrs, [values[operand.name] for operand in op.inputs], len(op.outputs))
         values.update(zip((output.name for output in op.outputs), results, strict=True))
     return values[tensor.name]

@@ -42,7 +42,6 @@ class _RunPlan:
     extra: list[Tensor]
     names: list[str]  # of the fetches, then the extra ones
     batch: list[Tensor]  # fetched ahead and fed, so that it outlives an error
-    smooth: dict[int, str]  # the fetches to check, if no loss or output is known
     rate_tensor: Tensor | None
     fixed_rate: float | None
 
@@ -136,7 +135,7 @@ class _WatchedSession:
         fed = {reference.deref().name: value for reference, value in feeds.items()}
         kept = {tensor.name: fetched.get(tensor.name) for tensor in plan.checks.unrepeatable}
         marked = {result.key: result.checked_as} if result else plan.checks.symptoms
-        run = SessionRun(plan.ops[0].graph, plan.ops, fed, plan.variables, gradients.here(), kept, marked)
+        run = SessionRun(plan.ops[0].graph, plan.ops, fed, plan.variables, sites.here(), kept, marked)
         applies = plan.written and not plan.checks.differentiates
         return Recording([self._unapplied, run] if self._unapplied and applies else [run], dict(before))
 
@@ -145,15 +144,14 @@ class _WatchedSession:
     ) -> None:
         """Check the losses and gradients of a run that trains, or the results of one that does not."""
         checks, updates = plan.checks, self._updates
-        results = [Result(name, kind, fetched[name]) for name, kind in checks.symptoms.items() if name in fetched]
         if checks.differentiates and (plan.writes_weights or checks.trained):
             is_finite = plan.writes_weights or all(kernels.is_finite(value) for value in values if np.ndim(value))
-            updates.differentiated([result.value for result in results], recording, is_finite=is_finite)
+            losses = [fetched[name] for name in checks.symptoms if name in fetched]
+            updates.differentiated(losses, recording, is_finite=is_finite)
             if not is_finite:
                 self._unapplied = recording().records[-1]
         elif not checks.learns:
-            results = results or [Result(name, None, values[index]) for index, name in plan.smooth.items()]
-            evaluation.review(updates.steps, results, recording)
+            evaluation.review(updates.steps, evaluation.of_graph(checks, fetched, values), recording)
 
     def _review_writes(self, plan: _RunPlan, writes: Writes, feeds: Any) -> None:
         checks, updates, writes_weights = plan.checks, self._updates, plan.writes_weights
@@ -188,7 +186,7 @@ class _WatchedSession:
         finally:
             for variable in plan.written:
                 variable.value = variable.origin = None
-                variable.set_at = plan.setters.get(variable) or gradients.here()
+                variable.set_at = plan.setters.get(variable) or sites.here()
 
     def _snapshot(self, plan: _RunPlan) -> dict[Variable, Any] | None:
         """The values that the run will replace. None for a run that is no step, such as one that initializes."""
@@ -226,6 +224,7 @@ class _WatchedSession:
         writers = _writers(ops, variables)
         written = list(dict.fromkeys(variable for _, variable in writers if variable in self._readers))
         weights = {name.partition(":")[0] for name, variable in variables.items() if variable.role == "weight"}
+        found.smooth = evaluation.smooth_outputs(ops, fetches, weights)
         batch, extra = _extra_fetches(graph, found, fetches, fed)
         return _RunPlan(
             ops,
@@ -237,7 +236,6 @@ class _WatchedSession:
             extra,
             [tensor.name for tensor in [*fetches, *extra]],
             batch,
-            evaluation.smooth_outputs(ops, fetches, weights),
             *_learning_rate(ops),
         )
 
@@ -254,7 +252,7 @@ class _WatchedSession:
             variable = self._variables[handle.name] = Variable(
                 functools.partial(self._read, reader),
                 functools.partial(self._write, handle),
-                op.get_attr("dtype").is_floating,
+                op.get_attr("dtype"),
                 op.name,
             )
             if reader is not None:

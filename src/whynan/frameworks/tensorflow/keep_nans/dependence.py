@@ -43,11 +43,9 @@ def _convolution(run: Callable[..., Any], marks: Marks) -> Any:
     return by_input + run(input=tf.ones_like(marks["input"]), filter=marks["filter"]) > 0.5
 
 
+_MAXIMA = ("nn.max_pool", "nn.max_pool_v2", "nn.max_pool3d", "nn.max_pool_with_argmax", "math._max")
 RULES = {
-    "nn.max_pool": Rule(("input",), _largest),
-    "nn.max_pool_v2": Rule(("input",), _largest),
-    "nn.max_pool3d": Rule(("input",), _largest),
-    "nn.max_pool_with_argmax": Rule(("input",), _largest),
+    **dict.fromkeys(_MAXIMA, Rule(("input",), _largest)),
     "nn.dilation2d": Rule(("input", "filter"), _largest),
     "nn.relu": Rule(("features",), _largest),
     "nn.relu6": Rule(("features",), _largest),
@@ -59,7 +57,6 @@ RULES = {
     ),
     "math.maximum": Rule(("x", "y"), _largest),
     "math.minimum": Rule(("x", "y"), _smallest),
-    "math._max": Rule(("input",), _largest),
     "math._min": Rule(("input",), _smallest),
     "math.unsorted_segment_max": Rule(("data",), _largest),
     "math.unsorted_segment_min": Rule(("data",), _smallest),

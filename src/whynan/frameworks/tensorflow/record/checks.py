@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from whynan.frameworks.tensorflow import compat
@@ -28,6 +28,8 @@ class GraphChecks:
     tests_gradients: bool  # it has one after its backward pass
     trains_in_loop: bool  # one run makes many updates
     step_counter: str | None  # the tensor that says how many
+    # The position and name of each result that is checked where there is no known loss or model output.
+    smooth: dict[int, str] = field(default_factory=dict)
 
     @property
     def learns(self) -> bool:
@@ -68,8 +70,7 @@ def _symptoms(graph: Graph, ops: Sequence[Operation], differentiates: bool, loop
     if differentiates:
         symptoms: dict[str, SymptomKind] = dict.fromkeys(_losses(graph, ops, running), "loss")
     else:
-        symptoms = dict.fromkeys(notes.outputs, "output")
-        symptoms |= dict.fromkeys([*notes.losses, *notes.scores], "loss")
+        symptoms = notes.results | dict.fromkeys(notes.losses, "loss")
         symptoms = {name: kind for name, kind in symptoms.items() if name.partition(":")[0] in running}
     if loops:
         symptoms |= dict.fromkeys((t.name for t in getattr(graph, "outputs", ()) if _carries_loss(t)), "loss")

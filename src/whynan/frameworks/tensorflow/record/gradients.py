@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +10,7 @@ import tensorflow as tf
 from whynan.frameworks.tensorflow import compat
 from whynan.frameworks.tensorflow.compat import Tensor
 from whynan.frameworks.tensorflow.record import graphs, scaling, sites
+from whynan.frameworks.tensorflow.record.sites import current, here
 from whynan.runtime.adapter import Adapter
 from whynan.runtime.session import Session
 
@@ -19,28 +18,9 @@ from whynan.runtime.session import Session
 OnGradients = Callable[[list[Tensor], list[tuple[Any, Tensor]]], None]
 
 
-class _Pass(threading.local):
-    backward = False
-    forward: Any = None
-
-
-current = _Pass()
-
-
-def here(preparing: bool = False) -> sites.OpSite:
-    return sites.capture(current.backward, current.forward, preparing)
-
-
 def wrap(adapter: Adapter, target: tuple[Any, str], hook: Callable[..., Any]) -> None:
     """Replace a function by `hook`, which is given the original first."""
-    original = getattr(*target)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    wrapper.autograph_info__ = None  # type: ignore[attr-defined]  # or AutoGraph would rewrite our code too
-    adapter.patch(*target, wrapper)
+    adapter.wrap(*target, hook).autograph_info__ = None  # or AutoGraph would rewrite our code too
 
 
 def install(adapter: Adapter, session: Session, on_gradients: OnGradients) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from whynan.frameworks.tensorflow import compat
 from whynan.frameworks.tensorflow.compat import Graph, Operation, Tensor
 from whynan.frameworks.tensorflow.record import sites
+from whynan.model.trace import SymptomKind
 
 VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -24,7 +25,7 @@ STORES = frozenset({"ResourceScatterUpdate", "ResourceScatterNdUpdate", "Resourc
 _NESTING = CALLS | BRANCHES | LOOPS
 _PASS_VARIABLE = frozenset({"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", "RefEnter"})
 _ONLY_LOOK = _PASS_VARIABLE | {"IsVariableInitialized", "VarIsInitializedOp", "VariableShape"}
-NO_GRADIENT = frozenset({"Shape", "ShapeN", "Size", "ZerosLike", "OnesLike"})
+SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 
 
 @dataclass
@@ -36,8 +37,7 @@ class GraphNotes:
     losses: dict[str, list[str]] = field(default_factory=dict)  # each with the ops that give its gradients
     trained: set[object] = field(default_factory=set)  # the identity of an eager handle, or the name of a graph's
     gradients: dict[str, str] = field(default_factory=dict)  # to the variable's name
-    scores: list[str] = field(default_factory=list)  # the results of Keras losses, differentiated or not
-    outputs: list[str] = field(default_factory=list)  # of Keras models
+    results: dict[str, SymptomKind] = field(default_factory=dict)  # of Keras's models and losses
     maps: list[Any] = field(default_factory=list)  # the results of `Dataset.map`, which the program may drop
     plans: dict[bytes, Any] = field(default_factory=dict)  # for each function that was made from the graph
 
@@ -150,6 +150,6 @@ def differentiable_from(ops: Iterable[Operation], weights: Container[str]) -> se
     reached: set[str] = set()
     for op in ops:
         carried = (t for t in op.inputs if t.dtype.is_floating or not is_plain(t))
-        if op.name in weights or (op.type not in NO_GRADIENT and any(t.op.name in reached for t in carried)):
+        if op.name in weights or (op.type not in SHAPE_ONLY and any(t.op.name in reached for t in carried)):
             reached.add(op.name)
     return reached

@@ -67,10 +67,7 @@ class Recording:
     def keep_variables(self) -> None:
         """Hold on to the values that the step only read, as the program may change them before a replay."""
         for record in self.records[self.start :]:
-            if isinstance(record, SessionRun):
-                inputs = list(record.variables.values())
-            else:
-                inputs = [] if isinstance(record, Marks) else record.inputs
+            inputs = record.variables.values() if isinstance(record, SessionRun) else getattr(record, "inputs", ())
             for item in inputs:
                 if isinstance(item, Variable) and item not in self.before:
                     self.before[item] = item.peek()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from types import CodeType
@@ -77,7 +78,18 @@ class EagerOp(NamedTuple):
     outputs: list[int | None]
 
 
-def capture(backward: bool = False, forward: Any = None, preparing: bool = False) -> OpSite:
+class _Pass(threading.local):
+    """Whether this thread is in a backward pass, and which op it is differentiating."""
+
+    backward = False
+    forward: Any = None
+
+
+current = _Pass()
+
+
+def here(preparing: bool = False) -> OpSite:
+    """The site of an op that is being made now."""
     frame: Any = sys._getframe(1)
     user = library = None
     while frame is not None and frame.f_code is not compat.TRACING_CODE:
@@ -93,13 +105,10 @@ def capture(backward: bool = False, forward: Any = None, preparing: bool = False
         elif kind == "library" and library is None:
             library = CodePosition(frame.f_code, frame.f_lasti)
         frame = frame.f_back
-    caller = scopes.owner()
-    owner = (
-        None
-        if caller is None
-        else Owner(scopes.layer_path(caller), scopes.optimizer_attrs(caller), weakref.ref(caller))
-    )
-    return OpSite(user, library, owner, backward, forward, preparing)
+    owner = None
+    if (caller := scopes.owner()) is not None:
+        owner = Owner(scopes.layer_path(caller), scopes.optimizer_attrs(caller), weakref.ref(caller))
+    return OpSite(user, library, owner, current.backward, current.forward, preparing)
 
 
 def recover(op: compat.Operation) -> OpSite:

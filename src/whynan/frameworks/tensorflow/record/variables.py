@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from whynan.model.trace import Role, Source
 class Variable:
     read: Callable[[], Any]
     write: Callable[[Any], None]
-    floating: bool
+    dtype: Any
     name: str | None = None
     role: Role = "buffer"
     # As of its last write, or None if that is not known. TensorFlow copies on write, so holding it is a snapshot.
@@ -33,6 +34,10 @@ class Variable:
     is_average: bool | None = None  # None until it matters
     number: int = field(default_factory=itertools.count().__next__)  # to know it again without keeping it
     _measured: tuple[int | None, float] = (None, 0.0)  # the identity of an eager value, and its norm
+
+    @functools.cached_property
+    def floating(self) -> bool:
+        return self.dtype.is_floating
 
     def norm(self) -> float:
         """The norm of an eager variable. Each value is measured once, however often it is asked for."""
@@ -75,43 +80,31 @@ class EagerVariables:
     """A record for each resource handle, which goes when the handle does."""
 
     def __init__(self) -> None:
-        self._records: dict[int, Variable | None] = {}
-        self._references: dict[int, Any] = {}
+        self._records: dict[int, Variable] = {}
         self.introduced: set[bytes] = set()  # the functions whose variables have their names and roles
-
-    def __getitem__(self, handle: Tensor) -> Variable | None:
-        """None for a resource that is no numeric variable."""
-        try:
-            return self._records[id(handle)]
-        except KeyError:
-            return self.add(handle, None)
 
     def of(self, owner: Any) -> Variable | None:
         """For a TensorFlow or Keras variable."""
         handle = compat.own_handle(owner) if hasattr(owner, "trainable") else None
-        return self.add(handle, owner.dtype) if isinstance(handle, compat.EagerTensor) else None
+        return self.behind(handle, owner.dtype) if isinstance(handle, compat.EagerTensor) else None
 
     def learning_rate(self, optimizer: Any) -> float | None:
         """That of a Keras optimizer without a schedule."""
         variable = self.of(keras_compat.learning_rate(optimizer))
         return None if variable is None else float(compat.view(variable.current()))
 
-    def add(self, handle: Tensor, dtype: Any) -> Variable | None:
+    def behind(self, handle: Tensor, dtype: Any = None) -> Variable | None:
+        """The record for a handle, which is made if it is new. None for a resource that is no numeric variable."""
         key = id(handle)
-        if self._records.get(key) is not None:
+        if key in self._records:
             return self._records[key]
-        dtype = compat.variable_dtype(handle) if dtype is None else tf.as_dtype(dtype).as_datatype_enum
-        reference = self._references[key] = weakref.ref(handle, lambda _: self._forget(key))
-        numeric = dtype is not None and (tf.as_dtype(dtype).is_numeric or tf.as_dtype(dtype).is_bool)
-        self._records[key] = None
-        if dtype is not None and numeric:
-            self._records[key] = Variable(
-                lambda: kernels.read(reference(), dtype),
-                lambda value: None if (live := reference()) is None else kernels.assign(live, value),
-                tf.as_dtype(dtype).is_floating,
-            )
+        dtype = tf.as_dtype(dtype or compat.variable_dtype(handle) or tf.variant)
+        if not (dtype.is_numeric or dtype.is_bool):
+            return None
+        reference = weakref.ref(handle, lambda _: self._records.pop(key, None))
+        self._records[key] = Variable(
+            lambda: kernels.read(reference(), dtype.as_datatype_enum),
+            lambda value: None if (live := reference()) is None else kernels.assign(live, value),
+            dtype,
+        )
         return self._records[key]
-
-    def _forget(self, key: int) -> None:
-        self._records.pop(key, None)
-        self._references.pop(key, None)

@@ -29,10 +29,8 @@ def apply(op_type: str, attrs: dict[str, Any], inputs: list[Any], emit: Emit) ->
     if op_type in ("AddN", "ZerosLike") and isinstance(inputs[0], Items):
         return [_sum(inputs, emit) if op_type == "AddN" else _zeros_like(inputs[0])]
     match op_type, inputs:
-        case "OptionalFromValue", _:
+        case (("OptionalFromValue" | "OptionalNone"), _):
             return [Items(tuple(inputs))]
-        case "OptionalNone", _:
-            return [Items(())]
         case "OptionalHasValue", [Items(slots)]:
             return [constant(bool(slots))]
         case "OptionalGetValue", [Items(slots)]:
@@ -96,12 +94,12 @@ def get(items: Items, index: int, shape: tuple[int, ...] | None, dtype: int) -> 
     known = next((option for option in (shape, items.shape, *others) if option is not None and -1 not in option), None)
     if known is None:
         return Missing("an element of a tensor list was read before it was set")
-    return Slot(tf.zeros(known, tf.as_dtype(dtype)), Source("constant"))
+    return constant(tf.zeros(known, dtype))
 
 
 def gather(items: Items, indices: list[int], shape: tuple[int, ...] | None, dtype: int, emit: Emit) -> Any:
     if not indices:
-        return Slot(tf.zeros([0, *(max(size, 0) for size in shape or ())], tf.as_dtype(dtype)), Source("constant"))
+        return constant(tf.zeros([0, *(max(size, 0) for size in shape or ())], dtype))
     parts = [get(items, index, shape, dtype) for index in indices]
     return emit("Pack", {"N": len(parts), "T": dtype, "axis": 0}, parts, 1)[0]
 
@@ -129,7 +127,7 @@ def _sum(lists: list[Items], emit: Emit) -> Items:
 def _zeros_like(items: Items) -> Items:
     def zeros(item: Any) -> Any:
         if isinstance(item, Slot):
-            return Slot(tf.zeros_like(item.tensor), Source("constant"))
+            return constant(tf.zeros_like(item.tensor))
         return _zeros_like(item) if isinstance(item, Items) else item
 
     return replace(items, slots=tuple(map(zeros, items.slots)))

@@ -5,6 +5,7 @@ A value is asked for at a tag, which holds the iteration of each enclosing loop,
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any
@@ -122,15 +123,13 @@ class Dataflow:
         return [DEAD] * 3
 
     def _on_store(self, op: Operation, inputs: list[Any]) -> list[Any]:
-        def emit(op_type: str, attrs: dict[str, Any], operands: list[Any], count: int) -> list[Any]:
-            return self._interpreter.apply(op_type, attrs, operands, count, graphs.site(op), op)
-
         def write(store: _Store, indices: list[int], new: list[Any]) -> list[Any]:
             if store.adds:
                 new = [containers.add([store.items.slots[i], item], emit) for i, item in zip(indices, new, strict=True)]
             store.items = containers.put(store.items, indices, new)
             return [flow]
 
+        emit = functools.partial(self._interpreter.apply, site=graphs.site(op), op=op)
         flow = containers.constant(0.0)
         dtype = op.outputs[0].dtype.as_datatype_enum if op.outputs else 0
         lost = next((item for item in inputs if isinstance(item, Missing)), None)

@@ -5,26 +5,22 @@ Grappler and XLA both turn `1 - p + 1e-8` into `(1 + 1e-8) - p`, and in float32 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from whynan.frameworks.tensorflow import kernels
 from whynan.frameworks.tensorflow.record.sites import OpSite
 from whynan.frameworks.tensorflow.replay import names
 from whynan.frameworks.tensorflow.replay.nodes import Slot
+from whynan.model.finding import Location
 
 _SUMS = ("Add", "AddV2", "Sub")
 
 
-class Fold(NamedTuple):
-    result: Slot  # the sum without the epsilon
-    epsilon: float
-    constant: float  # that absorbed it
-    site: OpSite
+def fold(op_type: str, inputs: list[Any], site: OpSite, notes: list[str]) -> Slot | None:
+    """Give the sum without the epsilon, if the op adds one to a sum whose own number is too large to change by it.
 
-
-def find(op_type: str, inputs: list[Any], site: OpSite) -> Fold | None:
-    """For an op of a graph that adds a number to a sum whose own number is so much larger that it stays the same."""
+    A note is added only where the epsilon would have mattered, which is where the sum came to 0.
+    """
     if op_type not in _SUMS or not all(isinstance(item, Slot) for item in inputs):
         return None
     inner, small = inputs if op_type == "Sub" or names.is_number(inputs[1]) else inputs[::-1]
@@ -33,18 +29,15 @@ def find(op_type: str, inputs: list[Any], site: OpSite) -> Fold | None:
     epsilon = kernels.as_array(small.tensor)
     for constant in (kernels.as_array(slot.tensor) for slot in inner.node.inputs if names.is_number(slot)):
         if epsilon and constant + epsilon == constant == constant - epsilon:
-            return Fold(inner, float(epsilon), float(constant), site)
+            if not kernels.as_array(inner.tensor).all():
+                notes.append(_note(float(epsilon), float(constant), inner.tensor.dtype.name, site.location))
+            return inner
     return None
 
 
-def notes(folds: Iterable[Fold]) -> list[str]:
-    """Only where the epsilon would have mattered, which is where the sum came to 0."""
-    lost = next((fold for fold in folds if not kernels.as_array(fold.result.tensor).all()), None)
-    if lost is None:
-        return []
-    location, epsilon, constant = lost.site.location, f"{lost.epsilon:g}", f"{lost.constant:g}"
+def _note(epsilon: float, constant: float, dtype: str, location: Location | None) -> str:
     where = f" on line {location.line}" if location else ""
-    return [
-        f"TensorFlow's graph optimizer removed the epsilon{where}: it adds the constants first, and {constant} + "
-        f"{epsilon} is exactly {constant} in {lost.result.tensor.dtype.name}. Run eagerly, the step is finite."
-    ]
+    return (
+        f"TensorFlow's graph optimizer removed the epsilon{where}: it adds the constants first, and {constant:g} + "
+        f"{epsilon:g} is exactly {constant:g} in {dtype}. Run eagerly, the step is finite."
+    )

@@ -17,7 +17,7 @@ from whynan.frameworks.tensorflow.record import graphs
 from whynan.frameworks.tensorflow.record.sites import EagerOp, OpSite
 from whynan.frameworks.tensorflow.record.variables import Variable
 from whynan.frameworks.tensorflow.replay import containers, folding
-from whynan.frameworks.tensorflow.replay.nodes import Cell, Missing, Node, Slot
+from whynan.frameworks.tensorflow.replay.nodes import Candidate, Cell, Missing, Node, Slot
 from whynan.model.trace import ReplayError, Source
 from whynan.ops.vocabulary import BATCH
 
@@ -39,10 +39,10 @@ class Interpreter:
     def __init__(self, before: Mapping[Variable, Any], folds_constants: bool = False) -> None:
         self.nodes: list[Node] = []
         self.cells: dict[Variable, Cell] = {}
-        self.checked: list[tuple[str, Any]] = []  # what reached an op that raises on NaN, with that op's description
+        self.checked: list[Candidate] = []  # what reached an op that raises on NaN, named after that op
         self.iteration: int | None = None
         self.redrew = False  # a random op's draw was not kept
-        self.folded: list[folding.Fold] = []
+        self.folded: list[str] = []  # a note on each epsilon that was lost
         self._before, self._folds_constants = before, folds_constants
         self._deadline = time.monotonic() + MAX_SECONDS
         self._instances: dict[Any, list[Node]] = defaultdict(list)
@@ -77,7 +77,7 @@ class Interpreter:
         contents = [content(item) for item in inputs]
         if op_type in graphs.CHECKS | graphs.TESTS:
             watched = contents[-1] if "Histogram" in op_type else contents[0]
-            self.checked.append((f"{op_type} `{op.name}`" if op else op_type, watched))
+            self.checked.append(("exception", watched, f"{op_type} `{op.name}`" if op else op_type))
         if _ALIASES.fullmatch(op_type):
             return contents[:count]
         emit = functools.partial(self._emit, site=site, op=op)
@@ -87,12 +87,11 @@ class Interpreter:
             (outputs := self._on_variables(op_type, attrs, inputs, contents, count, site, emit)) is not None
         ):
             return outputs
-        outputs = _on_containers(op_type, attrs, inputs, op, emit)
+        outputs = _on_containers(op_type, attrs, inputs, contents, op, emit)
         if outputs is not None:
             return outputs
-        if self._folds_constants and op is not None and (fold := folding.find(op_type, contents, site)):
-            self.folded.append(fold)
-            return [fold.result]
+        if self._folds_constants and op and (folded := folding.fold(op_type, contents, site, self.folded)):
+            return [folded]
         return self._run_kernel(op_type, attrs, contents, count, site, emit) if count else []
 
     def _run_kernel(
@@ -245,10 +244,9 @@ def _as_set(item: Any, cell: Cell, site: OpSite) -> Any:
 
 
 def _on_containers(
-    op_type: str, attrs: dict[str, Any], inputs: list[Any], op: compat.Operation | None, emit: Any
+    op_type: str, attrs: dict[str, Any], inputs: list[Any], contents: list[Any], op: compat.Operation | None, emit: Any
 ) -> list[Any] | None:
     """Apply an op on a tensor list or an optional. They may be given a variable or a missing value to hold."""
-    contents = list(map(content, inputs))
     holds = op_type == "OptionalFromValue" or (op_type == "TensorListPushBack" and not isinstance(contents[0], Missing))
     if not holds and any(isinstance(item, Missing) for item in contents):
         return None

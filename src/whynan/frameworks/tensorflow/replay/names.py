@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from whynan.frameworks.tensorflow import compat
+from whynan.frameworks.tensorflow.record import graphs
 from whynan.frameworks.tensorflow.replay.nodes import Node, Slot
 
 _SAME_IN_LOWER_CASE = (
@@ -42,7 +43,6 @@ _NAMES = {op_type: op_type.lower() for op_type in _SAME_IN_LOWER_CASE.split()} |
     op_type: name for name, op_types in _GROUPS.items() for op_type in op_types.split()
 }
 _REDUCTIONS = ("Mean", "Sum", "Prod", "Max", "Min", "EuclideanNorm")
-_SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
 def name(node: Node) -> str:
@@ -55,7 +55,7 @@ def name(node: Node) -> str:
 
 def operands(node: Node) -> list[Slot]:
     """The inputs that the result is computed from, as opposed to axes and shapes."""
-    if node.type in _SHAPE_ONLY:
+    if node.type in graphs.SHAPE_ONLY:
         return []
     if node.type in _REDUCTIONS:
         return node.inputs[:1]

@@ -10,7 +10,10 @@ from whynan.analysis.graph_trace import reachable
 from whynan.frameworks.tensorflow import kernels
 from whynan.frameworks.tensorflow.compat import Tensor
 from whynan.frameworks.tensorflow.record.sites import OpSite
-from whynan.model.trace import Source
+from whynan.model.trace import Source, SymptomKind
+
+# What may be a symptom: its kind, its `Slot` or `Missing`, and its name.
+Candidate = tuple[SymptomKind, Any, "str | None"]
 
 
 @dataclass(eq=False)

@@ -13,14 +13,14 @@ from whynan.frameworks.tensorflow.replay import interpreter
 from whynan.frameworks.tensorflow.replay.nodes import Missing, Slot
 from whynan.ops.vocabulary import BATCH
 
-OPS = {"ScanDataset": "f", "TakeWhileDataset": "predicate", "ReduceDataset": "f"}  # with the attribute for the body
+OPS = frozenset({"ScanDataset", "TakeWhileDataset", "ReduceDataset"})
 
 Call = Callable[[Graph, list[Any]], list[Any]]
 
 
 def apply(op: Operation, inputs: list[Any], call: Call, may_read: bool) -> list[Any] | Missing:
     """The outputs of one of these ops. In a replay, a dataset is a Python iterator over lists of tensors."""
-    body = graphs.function_attr(op, OPS[op.type])
+    body = next(iter(graphs.bodies(op)), None)
     if isinstance(inputs[0], Missing) and op.inputs[0].op.type in OPS:
         return inputs[0]
     if body is None or not isinstance(inputs[0], Slot | Iterator):

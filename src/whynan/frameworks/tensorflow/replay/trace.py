@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,19 +16,18 @@ from whynan.frameworks.tensorflow import compat, kernels
 from whynan.frameworks.tensorflow.compat import Tensor
 from whynan.frameworks.tensorflow.record import graphs
 from whynan.frameworks.tensorflow.record.recording import FunctionCall, Recording
-from whynan.frameworks.tensorflow.replay import folding, names
-from whynan.frameworks.tensorflow.replay.nodes import Missing, Node, Slot, ancestors
-from whynan.frameworks.tensorflow.replay.unroll import Unroller, unobserved
+from whynan.frameworks.tensorflow.replay import names
+from whynan.frameworks.tensorflow.replay.nodes import Candidate, Missing, Node, Slot, ancestors
+from whynan.frameworks.tensorflow.replay.unroll import Unroller, computed, unobserved
 from whynan.model.finding import Phase
 from whynan.model.history import History, StepStats
-from whynan.model.trace import Op, ReplayError, Symptom, SymptomKind, Trace, Value
+from whynan.model.trace import Op, ReplayError, Symptom, Trace, Value
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 _DRAWS = 8
 _OWN_SCOPE = re.compile(r"(while|cond|scan|map|compile_loss)(_\d+)?")
-Candidate = tuple[SymptomKind, Any, "str | None"]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -92,22 +91,12 @@ class TensorFlowTrace(GraphTrace):
 def changed(trace: Trace, values: dict[Value, Array]) -> Iterator[Trace]:
     """Give the step other contents in its batch or weights, for the length of the block."""
     assert isinstance(trace, TensorFlowTrace)
-    with contextlib.ExitStack() as undo:
-        for slot, value in trace.values.items():
-            if value in values:
-                undo.callback(setattr, slot, "tensor", slot.tensor)
-                with unobserved():
-                    slot.tensor = tf.constant(np.asarray(values[value]).astype(slot.tensor.dtype.as_numpy_dtype))
-                if slot.node is not None:
-                    undo.callback(setattr, slot.node, "frozen", slot.node.frozen)
-                    slot.node.frozen = True
-        undo.callback(setattr, trace, "sources", trace.sources)
-        trace.sources = _sources(trace.values)
-        yield trace
-
-
-def _sources(values: dict[Slot, Value]) -> dict[Value, Tensor]:
-    return {value: slot.tensor for slot, value in values.items() if slot.node is None}
+    ops = [op for op in trace.ops if values.keys().isdisjoint(op.outputs)]
+    made = {value for op in ops for value in op.outputs}
+    sources = {value: slot.tensor for slot, value in trace.values.items() if value not in made}
+    with unobserved():
+        sources |= {value: trace.like(sources[value], array) for value, array in values.items()}
+    yield replace(trace, ops=ops, sources=sources)
 
 
 def build(recording: Recording, step: int, framework: str, history: History, may_read: bool = False) -> TensorFlowTrace:
@@ -115,45 +104,43 @@ def build(recording: Recording, step: int, framework: str, history: History, may
 
     Sound updates that a loop made before the failing one are added to `history`, and left out of the trace.
     """
-    if not recording.complete:
-        raise ReplayError("it has too many ops to record")
     with unobserved():
-        unroller, candidates, failed = _unroll(recording, may_read)
-        if not failed and (folded := _unroll(recording, may_read, folds_constants=True))[2]:
-            unroller, candidates, failed = folded
-        lost = next((item for _, item, _ in candidates if isinstance(item, Missing)), None)
-        if not failed and (reason := lost.reason if lost else _why_it_may_differ(unroller, recording)):
+        unroller = _unroll(recording, may_read)
+        if not unroller.fails and (folded := _unroll(recording, may_read, folds_constants=True)).fails:
+            unroller = folded
+        lost = next((item.reason for _, item, _ in unroller.candidates if isinstance(item, Missing)), None)
+        if not unroller.fails and (reason := lost or _why_it_may_differ(unroller)):
             raise ReplayError(reason)
         if unroller.sound_losses:
             history.forget_from(step)
         for loss in unroller.sound_losses:
             history.add(StepStats(step, loss))
             step += 1
-        trace = _lower(unroller, candidates, recording, step, framework, failed)
-    trace.notes += _notes(unroller, recording, lost)
+        trace = _lower(unroller, unroller.candidates, step, framework)
+    trace.notes += _notes(unroller, lost)
     return trace
 
 
-def _why_it_may_differ(unroller: Unroller, recording: Recording) -> str | None:
+def _why_it_may_differ(unroller: Unroller) -> str | None:
     """Why a replay that came out finite does not show that the real step was."""
     if unroller.interpreter.redrew:
         return f"its random numbers could not be kept, and with {_DRAWS} other draws it was finite"
-    if recording.compiled:
+    if unroller.recording.compiled:
         return "op by op it is finite, so the fault depends on how XLA compiled it"
     if unroller.reread:
         return "it was finite when its dataset was read again, which may have given other batches"
     return None
 
 
-def _notes(unroller: Unroller, recording: Recording, lost: Missing | None) -> Iterator[str]:
+def _notes(unroller: Unroller, lost: str | None) -> Iterator[str]:
     """What the reader must know of how the step was run again."""
-    if any(isinstance(r, FunctionCall) and not graphs.notes(r.graph).seen_built for r in recording.records):
+    if any(isinstance(r, FunctionCall) and not graphs.notes(r.graph).seen_built for r in unroller.recording.records):
         yield "the function was traced before whynan was watching, so its gradients have no forward line."
-    yield from folding.notes(unroller.interpreter.folded)
+    yield from unroller.interpreter.folded[:1]
     if unroller.reread:
         yield "the dataset was read again for this. If it shuffles, the step's number will differ."
-    if lost is not None:
-        yield f"only part of the step could be run again: {lost.reason}"
+    if lost:
+        yield f"only part of the step could be run again: {lost}"
     if unroller.interpreter.redrew:
         yield "the step's random numbers could not be kept, so the values shown come from a new draw."
 
@@ -165,49 +152,26 @@ def build_sound(recording: Recording, step: int, framework: str, exact: bool = T
     """
     with unobserved():
         unroller = Unroller(recording, may_read=not exact, first_update=not exact)
-        if not recording.complete or (exact and unroller.interpreter.redrew):
+        if exact and unroller.interpreter.redrew:
             raise ReplayError("it was not recorded in full")
-        return _lower(unroller, unroller.marked, recording, step, framework, False)
+        return _lower(unroller, unroller.marked, step, framework)
 
 
-def _unroll(
-    recording: Recording, may_read: bool, folds_constants: bool = False
-) -> tuple[Unroller, list[Candidate], bool]:
-    """Play the recording, and say whether it failed. If it draws new random numbers, try a few times."""
+def _unroll(recording: Recording, may_read: bool, folds_constants: bool = False) -> Unroller:
+    """Play the recording. If it draws new random numbers, try a few times to make it fail."""
     for _ in range(_DRAWS):
         unroller = Unroller(recording, may_read, folds_constants)
-        candidates = _candidates(unroller, recording)
-        failed = any(not kernels.is_finite(slot.tensor) for _, slot, _ in _computed(candidates))
-        if failed or not unroller.interpreter.redrew:
+        if unroller.fails or not unroller.interpreter.redrew:
             break
-    return unroller, candidates, failed
+    return unroller
 
 
-def _computed(candidates: list[Candidate]) -> list[Candidate]:
-    return [candidate for candidate in candidates if isinstance(candidate[1], Slot)]
-
-
-def _candidates(unroller: Unroller, recording: Recording) -> list[Candidate]:
-    candidates = list(unroller.marked)
-    if recording.also:  # what spoiled these variables is asked, whatever else is not finite
-        candidates = []
-    for variable, cell in unroller.interpreter.cells.items():
-        if cell.written and (variable in recording.also if recording.also else variable.role == "weight"):
-            candidates.append(("weight", cell.content, variable.name))
-    if recording.crashed:
-        candidates += [("exception", item, name) for name, item in unroller.interpreter.checked]
-    return candidates
-
-
-def _lower(
-    unroller: Unroller, candidates: list[Candidate], recording: Recording, step: int, framework: str, fails: bool
-) -> TensorFlowTrace:
+def _lower(unroller: Unroller, candidates: list[Candidate], step: int, framework: str) -> TensorFlowTrace:
     """Make a trace of the nodes that the candidates for a symptom depend on."""
-    candidates = _computed(candidates)
-    used = ancestors(slot for _, slot, _ in candidates)
-    used |= ancestors(slot for node in used if node.forward for slot in node.forward.outputs)
+    candidates = computed(candidates)
+    used = _nodes_behind(candidates)
     nodes = [node for node in unroller.interpreter.nodes if node in used]
-    phases = _phases(nodes, candidates + _computed(unroller.marked), asks_of_weights=not recording.also)
+    phases = _phases(nodes, candidates + computed(unroller.marked), asks_of_weights=not unroller.recording.also)
     values: dict[Slot, Value] = {}
 
     def value(slot: Slot) -> Value:
@@ -229,18 +193,24 @@ def _lower(
             forward=ops.get(node.forward),  # type: ignore[arg-type]
             attrs=names.attrs(node),
         )
-    symptoms = [Symptom(kind, value(slot), name, recording.subject) for kind, slot, name in candidates]
+    symptoms = [Symptom(kind, value(slot), name, unroller.recording.subject) for kind, slot, name in candidates]
     return TensorFlowTrace(
         framework=framework,
         step=step,
         ops=list(ops.values()),
         symptoms=symptoms,
         batch_size=_batch_size(values.values()),
-        sources=_sources(values),
+        sources={value: slot.tensor for slot, value in values.items() if slot.node is None},
         nodes={op: node for node, op in ops.items()},
         values=values,
-        fails=fails,
+        fails=unroller.fails,
     )
+
+
+def _nodes_behind(candidates: list[Candidate]) -> set[Node]:
+    """The nodes that computed the candidates, and those behind the forward nodes that they differentiate."""
+    used = ancestors(slot for _, slot, _ in candidates)
+    return used | ancestors(slot for node in used if node.forward for slot in node.forward.outputs)
 
 
 def _batch_size(values: Iterable[Value]) -> int | None:
@@ -257,8 +227,7 @@ def _module(node: Node) -> str | None:
 
 
 def _is_numeric(slot: Slot) -> bool:
-    dtype = slot.tensor.dtype
-    return dtype.is_floating or dtype.is_integer or dtype.is_bool or dtype.is_complex
+    return slot.tensor.dtype.is_numeric or slot.tensor.dtype.is_bool
 
 
 def _phases(nodes: list[Node], candidates: list[Candidate], asks_of_weights: bool) -> dict[Node, Phase]:

@@ -2,65 +2,57 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
 from whynan import source
+from whynan.analysis.graph_trial import GraphTrial
 from whynan.frameworks.tensorflow import compat
 from whynan.frameworks.tensorflow.compat import Tensor
 from whynan.frameworks.tensorflow.replay import names
-from whynan.frameworks.tensorflow.replay.nodes import Node
+from whynan.frameworks.tensorflow.replay.nodes import Node, Slot
 from whynan.frameworks.tensorflow.replay.trace import TensorFlowTrace
 from whynan.model.trace import Op, Value
-from whynan.model.trial import Changes, GraphTrial, Outcome, TrialError
-
-if TYPE_CHECKING:
-    from whynan.model.trace import Array
+from whynan.model.trial import Changes, TrialError
 
 
 class TensorFlowTrial(GraphTrial):
     backend = "tensorflow"
+    trace: TensorFlowTrace
 
-    def __init__(self, trace: TensorFlowTrace, in_update: bool) -> None:
-        self._trace = trace
-        self._slots = {value: slot for slot, value in trace.values.items()}
-        super().__init__(trace, in_update)
+    unobserved = staticmethod(compat.eager_mode)  # the trace's own would stop the trial's tape too
 
-    def run(self, changes: Changes, keep: Collection[Value] = ()) -> Outcome:
-        with compat.eager_mode():
-            return super().run(changes, keep)
-
-    def reads(self, op: Op) -> list[Value]:
-        return self._trace.reads(op)
+    @functools.cached_property
+    def _slots(self) -> dict[Value, Slot]:
+        return {value: slot for slot, value in self.trace.values.items()}
 
     def is_weight(self, value: Value) -> bool:
         return super().is_weight(value) or self._slots[value].starts_a_weight
 
     def source(self, value: Value) -> Any:
-        return self._slots[value].tensor
+        return self.trace.sources.get(value, self._slots[value].tensor)
 
     def compute(self, op: Op, given: dict[Value, Any], changes: Changes) -> list[Any]:
-        node, inputs = self._trace.nodes[op], self._trace.inputs(op, given)
+        node, inputs = self.trace.nodes[op], self.trace.inputs(op, given)
         for position, slot in enumerate(node.inputs):
             if op in changes.numbers and names.is_number(slot):
                 old, new = (tf.constant(number, slot.tensor.dtype) for number in changes.numbers[op])
-                inputs[position] = new if float(slot.tensor) == float(old) else inputs[position]
+                if float(slot.tensor) == float(old):
+                    inputs[position] = new
         for keyword, number in changes.keywords.get(op, {}).items():
             position = [argument.name for argument in compat.op_def(node.type).input_arg].index(keyword)
             inputs[position] = tf.constant(number, inputs[position].dtype)
-        return self._trace.outputs(op, _run(node, inputs))
+        return self.trace.outputs(op, _run(node, inputs))
 
     def differentiate(self, function: Callable[..., Any], weights: list[Any]) -> tuple[Any, Any, list[Any]]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
             losses, others = function(weights)
         return losses, others, [g if g is None else tf.convert_to_tensor(g) for g in tape.gradient(losses, weights)]
-
-    def numpy(self, tensor: Any) -> Array:
-        return self._trace.numpy(tensor)
 
 
 def _run(node: Node, inputs: list[Tensor]) -> list[Tensor]:

@@ -17,7 +17,7 @@ from whynan.frameworks.tensorflow.record.variables import Variable
 from whynan.frameworks.tensorflow.replay import interpreter, streams
 from whynan.frameworks.tensorflow.replay.dataflow import Dataflow
 from whynan.frameworks.tensorflow.replay.interpreter import Interpreter
-from whynan.frameworks.tensorflow.replay.nodes import Missing, Slot
+from whynan.frameworks.tensorflow.replay.nodes import Candidate, Missing, Slot
 from whynan.model.trace import ReplayError, SymptomKind
 
 
@@ -38,16 +38,23 @@ def attempt(recording: Recording) -> Unroller | None:
     return None
 
 
+def computed(candidates: list[Candidate]) -> list[Candidate]:
+    """Those that are not missing."""
+    return [candidate for candidate in candidates if isinstance(candidate[1], Slot)]
+
+
 class Unroller:
     """Plays the recording as it is made, which must be in eager mode. `may_read` lets it read a dataset again."""
 
     def __init__(
         self, recording: Recording, may_read: bool = False, folds_constants: bool = False, first_update: bool = False
     ) -> None:
-        self._may_read = may_read
+        if not recording.complete:
+            raise ReplayError("it has too many ops to record")
+        self.recording, self._may_read = recording, may_read
         self._first_update = first_update  # of a loop is wanted, even if it is sound
         self.interpreter = Interpreter(recording.before, folds_constants)
-        self.marked: list[tuple[SymptomKind, Any, str | None]] = []
+        self.marked: list[Candidate] = []
         self.sound_losses: list[float] = []  # of the updates that a loop made before the one that failed
         self.reread = False  # a dataset was iterated again
         with contextlib.suppress(_FailedInLoop):
@@ -56,6 +63,17 @@ class Unroller:
                     self.marked.clear()
                     self.interpreter.checked.clear()
                 self._play(record)
+        self.candidates = self._candidates()
+        self.fails = not all(kernels.is_finite(slot.tensor) for _, slot, _ in computed(self.candidates))
+
+    def _candidates(self) -> list[Candidate]:
+        """What may be the symptom of a failed step. Where it spoiled other state than weights, only that counts."""
+        also = self.recording.also
+        candidates = [] if also else list(self.marked)
+        for variable, cell in self.interpreter.cells.items():
+            if cell.written and (variable in also if also else variable.role == "weight"):
+                candidates.append(("weight", cell.content, variable.name))
+        return candidates + self.interpreter.checked if self.recording.crashed else candidates
 
     def _play(self, record: Record) -> None:
         if isinstance(record, SessionRun):
@@ -157,14 +175,11 @@ class Unroller:
             self.reread = True
             outputs = streams.apply(op, inputs, lambda graph, args: self._iterate(graph, args, site), self._may_read)
             return self._give_up(op, inputs, outputs) if isinstance(outputs, Missing) else outputs
-        definition = compat.op_def(op.type)
-        if definition is None:
+        if compat.op_def(op.type) is None:
             return self.call(compat.called_graph(op, op.type), inputs, site)
-        stored = op.node_def.attr
-        pairs = [(attr.name, op.get_attr(attr.name)) for attr in definition.attr if attr.name in stored]
         real = [kept.get(tensor.name) for tensor in op.outputs]
         was_kept = any(value is not None for value in real)
-        attrs = kernels.normal_attrs(op.type, pairs)
+        attrs = kernels.attrs_of(op)
         return self.interpreter.apply(op.type, attrs, inputs, len(op.outputs), site, op, real if was_kept else None)
 
     def _branch(self, op: Operation, inputs: list[Any], site: OpSite) -> list[Any]:
