@@ -20,7 +20,7 @@ def is_float(dtype: Any) -> bool:
 
 
 def is_key(array: Any) -> bool:
-    return _is_key_dtype(array.dtype)
+    return hasattr(array, "dtype") and _is_key_dtype(array.dtype)
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def _is_key_dtype(dtype: Any) -> bool:
 
 
 def to_numpy(array: Any) -> Any:
-    return np.asarray(jax.random.key_data(array) if hasattr(array, "dtype") and is_key(array) else array)
+    return np.asarray(jax.random.key_data(array) if is_key(array) else array)
 
 
 def copy_to_host(arrays: list[Any]) -> list[Any]:
@@ -68,7 +68,7 @@ def looks_deliberate(array: Any) -> bool:
 
 def on_one_device(value: Any, aval: Any) -> Any:
     """An argument as JAX itself would have converted it, gathered from its shards."""
-    if hasattr(value, "dtype") and is_key(value):
+    if is_key(value):
         return jax.random.wrap_key_data(to_numpy(value), impl=jax.random.key_impl(value))
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, aval.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,8 @@ from whynan.runtime.session import Session
 def install(session: Session) -> Adapter:
     """Wrap Keras's ways of saving, and then what its back end needs."""
     adapter = Adapter()
-    for owner, name in compat.savers():
-        adapter.wrap(owner, name, _after_open_checks)
+    for name in ("save_model", "save_weights"):
+        adapter.wrap(sys.modules[compat.SAVING_MODULE], name, _after_open_checks)
     if keras.config.backend() == "tensorflow":
         from whynan.frameworks.keras import on_tensorflow
 

@@ -35,7 +35,7 @@ class Callback(keras.callbacks.Callback):
         self.findings: list[Finding] = []
         self._watch = functools.partial(api.watch, on_nan, max_failures=max_failures, capsule=capsule)
         self._block = contextlib.ExitStack()
-        self._mode: str | None = None
+        self._modes: list[str] = []  # the one that opened the block, while that is open
         # Keras tells no callback of an exception, and one from another callback passes no code of ours.
         weakref.finalize(self, self._block.close)
 
@@ -60,10 +60,10 @@ class Callback(keras.callbacks.Callback):
 
     def _begin(self, mode: str) -> None:
         model, block = self.model, self._block
-        if self._mode is None:
+        if not self._modes:
             self.findings = block.enter_context(self._watch()).findings
-            self._mode = mode
-            block.callback(_reset, weakref.ref(self))
+            block.callback(self._modes.clear)  # which does not keep the callback alive
+            self._modes.append(mode)
         name = f"{mode}_function"
         if isinstance(getattr(model, name), _ClosingOnError):
             return
@@ -74,13 +74,8 @@ class Callback(keras.callbacks.Callback):
         setattr(model, name, _ClosingOnError(getattr(model, name), block))
 
     def _end(self, mode: str) -> None:
-        if self._mode == mode:  # and not for the validation inside `fit`
+        if mode in self._modes:  # and not for the validation inside `fit`
             self._block.close()
-
-
-def _reset(reference: Callable[[], Callback | None]) -> None:
-    if (callback := reference()) is not None:
-        callback._mode = None
 
 
 class _ClosingOnError:

@@ -9,17 +9,12 @@ from typing import Any
 # Methods of a model.
 COMPUTE_LOSS = "_compute_loss"
 MAKE_FUNCTION = "_make_function"
+SAVING_MODULE = "keras.src.saving.saving_api"  # through which a model or its weights are saved
 
 
 def loaded(module: str, name: str) -> Any:
     """An attribute of `keras.src.<module>`, or None while that is not imported."""
     return getattr(sys.modules.get(f"keras.src.{module}"), name, None)
-
-
-def savers() -> list[tuple[Any, str]]:
-    """The functions through which a model or its weights are saved, as (owner, attribute)."""
-    module = sys.modules["keras.src.saving.saving_api"]
-    return [(module, "save_model"), (module, "save_weights")]
 
 
 def open_scopes() -> list[Any]:

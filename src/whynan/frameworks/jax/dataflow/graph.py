@@ -90,7 +90,7 @@ class Outline:
         self.iteration: int | None = None
         self._constants: dict[int, Slot] = {}
         self._places: dict[tuple[CallPath, Any], CallPath] = {}
-        self._readers: dict[Value, list[Node]] = defaultdict(list)
+        self.readers: dict[Value, list[Node]] = defaultdict(list)
 
     def flatten(self, results: Sequence[Ref]) -> list[Value | None]:
         """Add the ops of every call, and return the values of these results."""
@@ -113,14 +113,13 @@ class Outline:
         """The value of each entry, or None where it is a plain number."""
         return [slot.value if isinstance(slot.value, Value) else None for slot in map(self.as_slot, entries)]
 
-    def readers(self, value: Value) -> list[Node]:
-        return self._readers.get(value, [])
-
-    def downstream(self, starts: Iterable[Value], through: Callable[[Node], bool]) -> Iterator[Value]:
+    def downstream(
+        self, starts: Iterable[Value], through: Callable[[Node], bool] = lambda node: True
+    ) -> Iterator[Value]:
         """The starts and what is computed from them, nearest first."""
 
         def outputs(value: Value) -> list[Value]:
-            return [output for node in self.readers(value) if through(node) for output in node.outputs]
+            return [output for node in self.readers[value] if through(node) for output in node.outputs]
 
         return reachable(starts, outputs)
 
@@ -205,7 +204,7 @@ class Outline:
         )
         self.nodes.append(node)
         for value in node.operands:
-            self._readers[value].append(node)
+            self.readers[value].append(node)
         return [Slot(value) for value in node.outputs]
 
     def as_slot(self, entry: Entry) -> Slot:

@@ -20,13 +20,13 @@ _CANDIDATES = 512
 class Passes:
     """The passes of a flattened step. `results` are the values that the program got back."""
 
-    def __init__(self, graph: Outline, results: Iterable[Value]) -> None:
+    def __init__(self, graph: Outline, results: Iterable[Value | None]) -> None:
         self.graph = graph
         self.results = set(results)
         self._backward = [
             value for node in graph.nodes if node.place.outer_pass == "transpose" for value in node.outputs
         ]
-        self.derived = set(graph.downstream(self._backward, lambda node: True))  # computed from a gradient
+        self.derived = set(graph.downstream(self._backward))  # computed from a gradient
         self._following = self._find_following()
         self.losses = self._find_losses(self._find_factors(set()))
         self.factors = self._find_factors(set(self.losses))
@@ -39,7 +39,7 @@ class Passes:
         return [
             value
             for value in filter(is_float, self._backward)
-            if value in self.results or any(map(is_outside_derivatives, self.graph.readers(value)))
+            if value in self.results or any(map(is_outside_derivatives, self.graph.readers[value]))
         ]
 
     def _find_following(self) -> set[Node]:
@@ -67,7 +67,7 @@ class Passes:
         factors: set[Node] = set()
         for node in reversed(self.graph.nodes):
             if node in self._following and not any(value in self.results or value in losses for value in node.outputs):
-                readers = [reader for value in node.outputs for reader in self.graph.readers(value)]
+                readers = [reader for value in node.outputs for reader in self.graph.readers[value]]
                 if readers and all(reader.place.transposed or reader in factors for reader in readers):
                     factors.add(node)
         return factors
@@ -121,7 +121,7 @@ class Passes:
             return keeps_floats(node) and node.name not in LAYERS
 
         later = self.graph.downstream(values, passes_on)
-        return (node for value in later for node in self.graph.readers(value) if is_outside_derivatives(node))
+        return (node for value in later for node in self.graph.readers[value] if is_outside_derivatives(node))
 
     def label(self) -> None:
         """Give each op its phase and its source, and link backward ops to the forward ones."""
@@ -159,7 +159,7 @@ class Passes:
                 maker = cast("Node | None", value.producer)
                 if maker in self.factors and maker.place.group == place.group:
                     return cast("Node | None", maker.forward)
-                for op in (maker, *self.graph.readers(value)[:_CANDIDATES]):
+                for op in (maker, *self.graph.readers[value][:_CANDIDATES]):
                     if op and _is_forward_twin(op, node):
                         return op
         recent = candidates[-_CANDIDATES:]

@@ -62,7 +62,7 @@ CALLS = {
 }
 
 
-def describe(eqn: Any, operands: Sequence[Value | float]) -> tuple[str, list[Value | float], dict[str, Any]]:
+def describe(eqn: Any, operands: list[Value | float]) -> tuple[str, list[Value | float], dict[str, Any]]:
     """An equation's common name, its operands in mathematical order, and its attributes."""
     name, params = eqn.primitive.name, eqn.params
     if name == "select_n" and len(operands) == 3:
@@ -71,14 +71,14 @@ def describe(eqn: Any, operands: Sequence[Value | float]) -> tuple[str, list[Val
         return "clamp", [operands[1], operands[0], operands[2]], {}
     if name == "integer_pow":
         power = params["y"]
-        return (_POWERS[power], [*operands], {}) if power in _POWERS else ("pow", [*operands, float(power)], {})
+        return (_POWERS[power], operands, {}) if power in _POWERS else ("pow", [*operands, float(power)], {})
     attrs: dict[str, Any] = {}
     if name.startswith("reduce_") and "axes" in params:
         axes = tuple(int(axis) for axis in params["axes"])
         attrs["axis"] = axes[0] if len(axes) == 1 else axes
     if name == "gather" and params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
         attrs["extent"] = tuple(eqn.invars[0].aval.shape[axis] for axis in params["dimension_numbers"].start_index_map)
-    return _NAMES.get(name, name), [*operands], attrs
+    return _NAMES.get(name, name), operands, attrs
 
 
 def only_reports(eqn: Any) -> bool:

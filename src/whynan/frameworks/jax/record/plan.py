@@ -59,7 +59,7 @@ def plan_tape(tape: Tape, refs: Sequence[Ref]) -> Plan:
     """Work out the plan of a tape that takes a gradient, and whose results are `refs`. It needs no values."""
     graph = Outline(tape)
     results = graph.flatten(refs)
-    passes = Passes(graph, filter(None, results))
+    passes = Passes(graph, results)
     plan = Plan(["other"] * len(refs), may_reject=passes.compares_loss, may_overflow=passes.has_half_precision)
     plan.is_guarded = plan.may_reject or passes.tests_finiteness
     _name_losses(plan, passes, results)
@@ -71,7 +71,7 @@ def plan_tape(tape: Tape, refs: Sequence[Ref]) -> Plan:
         _find_lasting(plan, passes, results)
     else:
         _find_differentiated(plan, passes)
-        consumed = any(graph.readers(value) for value in passes.gradients)
+        consumed = any(graph.readers[value] for value in passes.gradients)
         plan.updates = int(not consumed or all(call.is_users for call in tape.calls))  # the host updates, if anyone
     unread = ("state", "moving") if plan.weights else ("moving",)
     floats = (index for index, value in enumerate(results) if value and is_float(value))
@@ -102,7 +102,7 @@ def _name_losses(plan: Plan, passes: Passes, results: list[Value | None]) -> Non
     for index in found:
         plan.kinds[index] = "loss" if results[index] in losses else "figure"
     # Of a running total and the mean that is made from it, the mean is the loss.
-    final = [index for index in found if not graph.readers(results[index])]  # type: ignore[arg-type]
+    final = [index for index in found if not graph.readers[results[index]]]  # type: ignore[index]
     exact = [index for index in found if plan.kinds[index] == "loss"]
     plan.loss = min(exact or final or found, key=lambda index: ranks[results[index]], default=None)  # type: ignore[index]
 
@@ -147,7 +147,7 @@ def _possible_pairs(plan: Plan, passes: Passes, results: list[Value | None]) -> 
 def _find_lasting(plan: Plan, passes: Passes, results: list[Value | None]) -> None:
     """Find the other state that training builds on. What is not shaped like a weight is a metric or a history."""
     weights = [value for index in plan.weights if (value := results[index])]
-    averaged = set(passes.graph.downstream(weights, lambda node: True))
+    averaged = set(passes.graph.downstream(weights))
     shapes = {shape for shape in plan.shapes if shape} or {()}
     for index in plan.replaces:
         value = results[index]

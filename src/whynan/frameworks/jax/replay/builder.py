@@ -100,13 +100,12 @@ class TraceBuilder:
         needed = set(upstream(symptom.value for symptom in symptoms))
         for value in needed & graph.non_finite & graph.arrays.keys():
             self._explain_source(value, graph.contents[value], graph.arrays[value], reads_data)
-        nodes = [node for node in graph.nodes if node.place.derivatives or not needed.isdisjoint(node.outputs)]
-        kept = set(upstream(value for node in nodes for value in node.outputs)) | needed
-        nodes = [node for node in graph.nodes if not kept.isdisjoint(node.outputs)]
+        differentiated = [value for node in graph.nodes if node.place.derivatives for value in node.outputs]
+        kept = needed.union(upstream(differentiated))
         return JaxTrace(
             framework=place_of(graph.tape).framework,
             step=number,
-            ops=[*nodes],
+            ops=[node for node in graph.nodes if not kept.isdisjoint(node.outputs)],
             symptoms=symptoms,
             batch_size=_batch_size(graph),
             notes=[*notes],
@@ -153,7 +152,7 @@ class TraceBuilder:
         for value, contents in graph.contents.items():
             if id(contents) in weights and value.source:
                 value.source.role = "weight"
-        Passes(graph, filter(None, results)).label()
+        Passes(graph, results).label()
         return graph, results
 
 
@@ -170,7 +169,7 @@ def _unroll_step(graph: Unrolling, computation: Computation) -> UnrolledStep:
 def _label(graph: Unrolling, step: UnrolledStep) -> Passes:
     """Give the step's inputs their roles, and its ops their phases."""
     _give_roles(step.inputs, step.computation.plan.roles)
-    passes = Passes(graph, filter(None, step.results))
+    passes = Passes(graph, step.results)
     passes.label()
     return passes
 

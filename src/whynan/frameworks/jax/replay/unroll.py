@@ -49,7 +49,7 @@ class Unrolling(Outline):
         self, tape: Tape, may_call_program: bool, count_update: Callable[[Computation], None] | None = None
     ) -> None:
         super().__init__(tape)
-        self.arrays: dict[Value, Any] = {}  # of every source, on one device
+        self.arrays: dict[Any, Any] = {}  # by the value of each source, on one device
         self.non_finite: set[Any] = set()  # the values that hold a NaN or an infinity
         self._may_call_program = may_call_program
         self._count_update = count_update
@@ -62,8 +62,8 @@ class Unrolling(Outline):
         if not getattr(kept, "is_fully_addressable", True):
             raise ReplayError("its arrays are spread over several hosts.")
         slot = super().source(contents, aval, name)
-        assert isinstance(slot.value, Value)
-        self.arrays[slot.value] = self._fill(slot, arrays.on_one_device(kept, aval))
+        self._fill(slot, arrays.on_one_device(kept, aval))
+        self.arrays[slot.value] = slot.array
         return slot
 
     def primitive(self, eqn: Any, inputs: Sequence[Entry], place: CallPath) -> Sequence[Entry]:
@@ -85,11 +85,10 @@ class Unrolling(Outline):
             self._fill(slot, array)
         return outputs
 
-    def _fill(self, slot: Slot, array: Any) -> Any:
+    def _fill(self, slot: Slot, array: Any) -> None:
         slot.array = array
         if not arrays.is_finite(array):
             self.non_finite.add(slot.value)
-        return array
 
     def cond(self, eqn: Any, inputs: Sequence[Entry], place: CallPath) -> Sequence[Entry]:
         return self.inline(eqn.params["branches"][int(self.as_slot(inputs[0]).array)], inputs[1:], place)

@@ -99,11 +99,12 @@ class Graph:
             return function(*_filled(arguments, given), **named)
 
         result = compute(self.arrays)
-        inputs: list[Value | float] = list(_values([*arguments, *keywords.values()]))
+        by_keyword = list(_values(list(keywords.values())))
+        inputs: list[Value | float] = [*_values(arguments), *by_keyword]
         if not inputs or not is_numeric(result):
             return result
         if name in ELEMENTWISE and all(type(item) in (Value, int, float) for item in arguments):
-            inputs = [item if type(item) is Value else float(item) for item in arguments] + [*_values(keywords)]
+            inputs = [item if type(item) is Value else float(item) for item in arguments] + by_keyword
         value = self.hold(result)
         op = Op(name, inputs, [value], "forward", location)
         if name in calls.REDUCTIONS:
@@ -116,8 +117,8 @@ class Graph:
 def _values(operand: Any) -> Iterator[Value]:
     if type(operand) is Value:
         yield operand
-    elif type(operand) in (*_SEQUENCES, dict):
-        for item in operand.values() if type(operand) is dict else operand:
+    elif type(operand) in _SEQUENCES:
+        for item in operand:
             yield from _values(item)
 
 

@@ -26,8 +26,8 @@ class NumpyTrace(GraphTrace):
     def compute(self, op: Op, given: Given, precise: bool) -> list[Any]:
         if precise:
             given = {value: self.widen(array) for value, array in given.items()}
-        if precise and op.name == "cast":
-            return [given[op.operands[0]]]
+            if op.name == "cast":
+                return [given[op.operands[0]]]
         try:
             return [self.functions[op](given)]
         except (ValueError, IndexError, TypeError) as error:

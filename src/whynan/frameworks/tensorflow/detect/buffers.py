@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,8 +12,9 @@ from whynan.frameworks.tensorflow import kernels
 from whynan.frameworks.tensorflow.detect.steps import Steps
 from whynan.frameworks.tensorflow.record.recording import Recording
 from whynan.frameworks.tensorflow.record.variables import Variable
-from whynan.frameworks.tensorflow.replay import unroll
 from whynan.frameworks.tensorflow.replay.nodes import Slot
+from whynan.frameworks.tensorflow.replay.unroll import Unroller, unobserved
+from whynan.model.trace import ReplayError
 
 _MAX_QUIET_DIAGNOSES = 5
 _ADDS = ("Add", "AddV2", "Sub", "Cast", "Reshape")
@@ -44,10 +46,12 @@ class BufferCheck:
         A scalar is taken for a metric. Of any other, a replay shows once how it is computed.
         """
         unknown = [v for v in variables if v.is_average is None and kernels.as_array(v.current()).ndim]
-        unrolled = unroll.attempt(recording()) if unknown else None
+        cells = {}
+        if unknown:
+            with unobserved(), contextlib.suppress(ReplayError):
+                cells = Unroller(recording()).interpreter.cells
         for variable in unknown:
-            cell = unrolled.interpreter.cells.get(variable) if unrolled else None
-            variable.is_average = cell is not None and _decays(cell.content, cell.replaced)
+            variable.is_average = variable in cells and _decays(cells[variable].content, cells[variable].replaced)
         return [variable for variable in variables if variable.is_average]
 
     def keep_origin(self, variables: list[Variable], recording: Callable[[], Recording]) -> None:

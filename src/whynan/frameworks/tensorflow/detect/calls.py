@@ -136,7 +136,7 @@ class _Call:
     def _repeats(self, kept: dict[str, Tensor]) -> int:
         checks = self.plan.checks
         counter = self._recorder.variables.of(keras_compat.iterations(checks.optimizer))
-        if counter is not None and self._before.get(counter) is not None:
+        if counter and self._before.get(counter) is not None:
             return int(compat.view(counter.current()) - compat.view(self._before[counter]))
         return int(compat.view(kept[checks.step_counter])) if checks.step_counter in kept else 1
 

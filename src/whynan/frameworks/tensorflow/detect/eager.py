@@ -143,7 +143,8 @@ class Recorder:
         self.window.cut()
         if updated:
             self._update = site
-            self._optimizer = site.owner.live if site.owner and site.by_optimizer else self._optimizer
+            if site.owner and site.by_optimizer:
+                self._optimizer = site.owner.live
         if self._wrote_non_finite and self.has_gradients and any(variable.role == "weight" for variable in updated):
             computed = self.window.computed()
             self._action = self._review_update(site)
@@ -198,7 +199,7 @@ class Recorder:
             window, named = self.window, []
             for owner, gradient in pairs:
                 name = gradients.name_of(owner)
-                if (variable := self.variables.of(owner)) is not None:
+                if variable := self.variables.of(owner):
                     variable.role, variable.name = "weight", name
                 if isinstance(gradient, compat.EagerTensor):
                     named.append((gradient, name))

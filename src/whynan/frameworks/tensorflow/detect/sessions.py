@@ -300,9 +300,11 @@ def _extra_fetches(
 def _reader(handle: Tensor) -> Tensor | None:
     if compat.is_reference(handle):
         return handle
-    reads = (op for op in handle.consumers() if op.type == "ReadVariableOp" and not op.control_inputs)
-    plain = (op for op in reads if not compat.in_v1_control_flow(op) and graphs.is_plain(op.outputs[0]))
-    return next((op.outputs[0] for op in sorted(plain, key=compat.creation_order)), None)
+    for op in sorted(handle.consumers(), key=compat.creation_order):
+        is_read = op.type == "ReadVariableOp" and graphs.is_plain(op.outputs[0])
+        if is_read and not op.control_inputs and not compat.in_v1_control_flow(op):
+            return op.outputs[0]
+    return None
 
 
 def _with_symptoms(found: GraphChecks, ops: list[Operation], fed: set[str]) -> list[Operation]:

@@ -114,8 +114,5 @@ def _notes_on_checks(recording: Recording, diagnosis: Diagnosis) -> list[str]:
     """Say that an op which raises on NaN is not the origin. TensorFlow's message suggests that it is."""
     if recording.crashed:
         return ["the op in the error's message is only where the value was noticed."] if diagnosis.born else []
-    check = next((op for op in recording.graph_ops() if op.type in graphs.CHECKS), None)
-    if check is None:
-        return []
-    message = "Nan in summary histogram" if "Histogram" in check.type else "Tensor had NaN values"
-    return [f'an error such as "{message}", from `{check.name}`, only tells where the value was noticed.']
+    checks = [op.name for op in recording.graph_ops() if op.type in graphs.CHECKS]
+    return [f"an error from `{checks[0]}` would only tell where the value was noticed."] if checks else []

@@ -79,9 +79,9 @@ def _postorder(roots: Iterable[Operation], parents: Callable[[Operation], list[O
     return order[:-1]
 
 
-def function_attr(op: Operation, name: str, index: int | None = None) -> Graph | None:
-    function = op.get_attr(name)
-    return compat.called_graph(op, (function if index is None else function[index]).name)
+def called(op: Operation, attribute: str) -> Graph | None:
+    """The graph of the function that one of the op's attributes names."""
+    return compat.called_graph(op, op.get_attr(attribute).name)
 
 
 def bodies(op: Operation) -> list[Graph]:
@@ -127,7 +127,7 @@ def unrepeatable(ops: Iterable[Operation]) -> list[Tensor]:
     for op in ops:
         definition = compat.op_def(op.type)
         stateful = op.type in PYTHON or (definition is not None and definition.is_stateful)
-        if not stateful or op.type in CALLS | BRANCHES | LOOPS | CHECKS | VARIABLES or compat.in_v1_control_flow(op):
+        if not stateful or op.type in _NESTING | CHECKS | VARIABLES or compat.in_v1_control_flow(op):
             continue
         if "Variable" not in op.type and not op.type.startswith(("Resource", "TensorArray", "Stack")):
             found += [tensor for tensor in op.outputs if is_plain(tensor) and tensor.consumers()]

@@ -58,13 +58,13 @@ class OpSite(NamedTuple):
 
     @property
     def by_optimizer(self) -> bool:
-        return self.owner is not None and bool(self.owner.optimizer)
+        return bool(self.owner and self.owner.optimizer)
 
     def within(self, caller: OpSite) -> OpSite:
         """This site, completed from that of the op or call which runs its graph."""
         return self._replace(
             user=self.user or caller.user,
-            owner=caller.owner if self.owner is None else self.owner,
+            owner=self.owner or caller.owner,
             backward=self.backward or caller.backward,
             preparing=caller.preparing,
         )

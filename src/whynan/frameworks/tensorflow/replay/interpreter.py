@@ -146,8 +146,8 @@ class Interpreter:
             positions = [i for i, argument in enumerate(arguments) if argument.type == tf.resource.as_datatype_enum]
             attrs = kernels.normal_attrs(resource_type, ({"dtype": attrs.get("T")} | attrs).items())
             if op_type.startswith("ResourceGather"):
-                return emit(op_type, attrs, contents, count, variables=tuple(positions))
-            results = emit(resource_type, attrs, contents, 0, variables=tuple(positions))
+                return emit(op_type, attrs, contents, count, variables=positions)
+            results = emit(resource_type, attrs, contents, 0, variables=positions)
         else:
             return None
         for position, result in zip(positions, results, strict=True):
@@ -164,7 +164,7 @@ class Interpreter:
         *,
         site: OpSite,
         op: compat.Operation | None,
-        variables: tuple[int, ...] = (),
+        variables: Sequence[int] = (),
     ) -> list[Any]:
         """Run one kernel and list it. Its outputs are `Missing` if an input is, or if it fails."""
         size = count or len(variables)
@@ -190,7 +190,7 @@ class Interpreter:
         for slot in node.outputs:
             slot.node = node
         node.iteration = self.iteration
-        node.scope = (op.name.rpartition("/")[0] or None) if op is not None else None
+        node.scope = op.name.rpartition("/")[0] if op else ""
         node.forward = self._forward_of(node)
         self.nodes.append(node)
         self._instances[node.type if op is None else op].append(node)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,11 +34,11 @@ class Node:
     site: OpSite
     outputs: list[Slot] = field(default_factory=list)
     results: int = 0  # the kernel's own outputs: none for an update, whose `outputs` are the new variables
-    variables: tuple[int, ...] = ()  # the inputs that the kernel takes as variables
+    variables: Sequence[int] = ()  # the inputs that the kernel takes as variables
     frozen: bool = False  # it cannot be run again, so its outputs stand
     forward: Node | None = field(default=None, repr=False)
     iteration: int | None = None
-    scope: str | None = None
+    scope: str = ""
 
     def run(self, inputs: list[Tensor], kernel: Callable[..., list[Tensor]] = kernels.run) -> list[Tensor]:
         """Run the kernel again on other inputs."""

@@ -221,9 +221,11 @@ def _batch_size(values: Iterable[Value]) -> int | None:
 
 def _module(node: Node) -> str | None:
     """The Keras layer, or else the name scope without those that TensorFlow opens for control flow."""
-    if node.site.owner is not None or node.site.backward:
-        return node.site.owner.path if node.site.owner else None
-    return "/".join(part for part in (node.scope or "").split("/") if not _OWN_SCOPE.fullmatch(part)) or None
+    if node.site.owner:
+        return node.site.owner.path
+    if node.site.backward:
+        return None
+    return "/".join(part for part in node.scope.split("/") if not _OWN_SCOPE.fullmatch(part)) or None
 
 
 def _is_numeric(slot: Slot) -> bool:

@@ -32,12 +32,6 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def attempt(recording: Recording) -> Unroller | None:
-    with unobserved(), contextlib.suppress(ReplayError):
-        return Unroller(recording)
-    return None
-
-
 def computed(candidates: list[Candidate]) -> list[Candidate]:
     """Those that are not missing."""
     return [candidate for candidate in candidates if isinstance(candidate[1], Slot)]
@@ -166,7 +160,7 @@ class Unroller:
                 slot.source.location = site.location
             return [slot]
         if op.type in graphs.CALLS:
-            return self.call(graphs.function_attr(op, "f"), inputs, site)
+            return self.call(graphs.called(op, "f"), inputs, site)
         if op.type in graphs.BRANCHES:
             return self._branch(op, inputs, site)
         if op.type in ("While", "StatelessWhile"):
@@ -187,14 +181,14 @@ class Unroller:
         if not isinstance(choice, Slot):
             return self._give_up(op, inputs, choice)
         if op.type.endswith("If"):
-            graph = graphs.function_attr(op, "then_branch" if choice.tensor.numpy().all() else "else_branch")
+            graph = graphs.called(op, "then_branch" if choice.tensor.numpy().all() else "else_branch")
         else:
-            index = int(choice.tensor)
-            graph = graphs.function_attr(op, "branches", index if 0 <= index < len(op.get_attr("branches")) else -1)
+            index, branches = int(choice.tensor), op.get_attr("branches")
+            graph = compat.called_graph(op, branches[index if 0 <= index < len(branches) else -1].name)
         return self.call(graph, inputs[1:], site)
 
     def _loop(self, op: Operation, state: list[Any], site: OpSite) -> list[Any]:
-        condition, body = graphs.function_attr(op, "cond"), graphs.function_attr(op, "body")
+        condition, body = graphs.called(op, "cond"), graphs.called(op, "body")
         if condition is None or body is None:
             return []
         outer, self.interpreter.iteration = self.interpreter.iteration, 0
