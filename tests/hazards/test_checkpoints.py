@@ -1,8 +1,13 @@
-"""`whynan check FILE`."""
+"""`whynan check FILE` and `whynan check FOLDER`."""
 
+import argparse
 import json
 import os
+import pickle
+import shutil
 import zipfile
+from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,3 +103,73 @@ def test_an_unusable_file_is_refused(check, tmp_path, name, content, message):
         (tmp_path / name).write_bytes(content)
     result = check(name)
     assert result.exit_code == 2 and message in result.output
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "complex64"])
+@pytest.mark.parametrize("file", ["a.safetensors", "a.pt"])
+def test_rare_dtypes_are_read(check, dtype, file):
+    torch = pytest.importorskip("torch")
+    save = torch.save if file == "a.pt" else pytest.importorskip("safetensors.torch").save_file
+    values = {"sound": [128.0, 0.5], "bad": [1.0, torch.nan]}
+    tensors = {name: torch.tensor(own).to(getattr(torch, dtype)) for name, own in values.items()}
+    save(tensors | {"packed": torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}, file)
+    result = check(file)
+    assert reasons(result) == {"bad": "of its 2 values, 1 is NaN, the first at [1]."}
+    assert result.report["coverage"]["gaps"] == []
+
+
+def test_edges_that_rise_to_infinity_are_deliberate(check):
+    save_file({"edges": np.array([-np.inf, 0.5, 2, np.inf]), "bias": np.array([2, 0.5, np.inf])}, "a.safetensors")
+    assert list(reasons(check("a.safetensors"))) == ["bias"]
+
+
+def test_other_objects_are_looked_into_and_never_built(check):
+    torch = pytest.importorskip("torch")
+    bad = torch.tensor([1.0, torch.nan])
+    sound = {"w": torch.ones(2), "best": np.float64(1), "rng": np.random.get_state(), "path": Path("x")}
+    torch.save(sound | {"args": argparse.Namespace(lr=1), "hook": _RemovesAFolder()}, "sound.pt")
+    os.mkdir("kept")
+    assert check("sound.pt").exit_code == 0 and os.path.isdir("kept")
+    hidden = {"args": argparse.Namespace(mean=bad), "ema": defaultdict(list, w=bad.clone()), "array": bad.numpy()}
+    torch.save(hidden, "bad.pt")
+    assert list(reasons(check("bad.pt"))) == ["args.mean", "ema.w", "array"]
+
+
+class _RemovesAFolder:
+    def __reduce__(self):
+        return shutil.rmtree, ("kept",)
+
+
+def test_a_folder_is_read_and_not_run(check):
+    os.mkdir("model")
+    Path("model/__main__.py").write_text("import os; os.mkdir('ran')")
+    assert check("model").exit_code == 2
+    save_file({"bad": np.full(2, np.nan)}, "model/model.safetensors")
+    assert list(reasons(check("model"))) == ["bad"] and not os.path.exists("ran")
+
+
+def test_a_missing_shard_is_no_clean_bill(check):
+    os.mkdir("model")
+    shards = {"a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}
+    Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    save_file({"a": np.ones(2)}, f"model/{shards['a']}")
+    result = check("--html", "page.html", "model")
+    assert result.exit_code == 2 and shards["b"] in result.output
+    assert "no hazard" not in (result.output + Path("page.html").read_text()).lower()
+    save_file({"b": np.ones(2)}, f"model/{shards['b']}")
+    assert "no hazard found in 2 tensors" in check("model").output
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_distributed_checkpoint(check):
+    torch, distributed = pytest.importorskip("torch"), pytest.importorskip("torch.distributed.checkpoint")
+    state = {"a": torch.ones(2), "bad": torch.tensor([1.0, torch.nan]), "z": torch.ones(2), "step": 3}
+    distributed.save(state, checkpoint_id="bad", no_dist=True)
+    for path in ("bad", "bad/__0_0.distcp"):
+        assert reasons(check(path)) == {"bad": "of its 2 values, 1 is NaN, the first at [1]."}
+    distributed.save(state | {"bad": torch.ones(2)}, checkpoint_id="sound", no_dist=True)
+    assert check("sound").exit_code == 0
+    os.truncate("sound/__0_0.distcp", os.path.getsize("sound/__0_0.distcp") - 100)
+    assert check("sound").exit_code == 2
+    Path("sound/.metadata").write_bytes(pickle.dumps(_MakesAFolder()))
+    assert check("sound").exit_code == 2 and not os.path.exists("ran")

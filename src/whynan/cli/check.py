@@ -39,7 +39,7 @@ def command(ctx: click.Context, /, steps: int, search_seconds: int, data_seconds
     """Run a program's first steps, end it, and list the hazards: places where a NaN can be born later.
 
     Each hazard has a witness, which is a change to the batch or the weights with which a step was run and did fail.
-    In place of a script, name safetensors or PyTorch checkpoints to look through their tensors.
+    In place of a script, name safetensors or PyTorch checkpoints, or their folders, to look through their tensors.
     Exits with 3 if there is a hazard, an error or a warning. Exemptions come from [tool.whynan] in pyproject.toml.
     """
     from whynan.launch.checkpoints import is_checkpoint
@@ -63,11 +63,16 @@ def command(ctx: click.Context, /, steps: int, search_seconds: int, data_seconds
 
 def _check_files(paths: list[Path], json_path: Path | None, html_path: Path | None) -> int:
     from whynan.launch.checkpoints import check
+    from whynan.launch.folders import refuse_overwriting
     from whynan.reports.live import LivePrinter
     from whynan.reports.storage import save_report
     from whynan.runtime.run import FOUND
 
+    for path in paths:
+        refuse_overwriting(path, json_path, html_path)
     report = check(paths)
     LivePrinter(sys.stderr).close(report)
     save_report(report, json_path, html_path)
-    return FOUND if report.hazards else 0
+    if report.hazards:
+        return FOUND
+    return 2 if report.coverage and report.coverage.gaps else 0  # what was not read is not known to be clean

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,10 +30,22 @@ class Stored:
     chunks: Iterable[Array]  # flat, and in order
 
 
+@dataclass
+class Checkpoint:
+    """What was found in one checkpoint, which may be several files."""
+
+    path: str
+    step: int | None = None
+    tensors: int = 0  # that were read
+    bad: list[str] = field(default_factory=list)  # the names of the tensors that are a hazard
+    gaps: list[str] = field(default_factory=list)  # what could not be read
+    notes: list[str] = field(default_factory=list)  # settings that cannot work
+
+
 def examine(file: str, tensor: Stored) -> Iterator[Hazard]:
     """Yield a hazard if the tensor holds NaN, an infinity that is not deliberate, or a negative variance."""
     counts = dict.fromkeys(("NaN", "infinite", "negative"), 0)
-    is_mask, first, size = True, None, 0
+    is_mask, is_edges, first, size = True, False, None, 0
     for chunk in tensor.chunks:
         bad = ~np.isfinite(chunk)
         if tensor.name.endswith(_UNDER_A_ROOT):
@@ -42,11 +54,12 @@ def examine(file: str, tensor: Stored) -> Iterator[Hazard]:
         if bad.any():
             counts["NaN"] += int(np.count_nonzero(np.isnan(chunk)))
             counts["infinite"] += int(np.count_nonzero(np.isinf(chunk)))
+            is_edges = tensor.shape == chunk.shape and len(chunk) > 2 and bool(np.all(chunk[:-1] < chunk[1:]))
             first = size + int(bad.argmax()) if first is None else first
-        is_mask = is_mask and not chunk[chunk != -np.inf].any()
+        is_mask = is_mask and not np.any((chunk != 0) & (chunk != -np.inf))
         size += chunk.size
-    # A best score or a bound starts at infinity, and a mask holds nothing but 0 and -inf.
-    is_deliberate = not (counts["NaN"] or counts["negative"]) and (is_mask or size == 1)
+    # A best score or a bound starts at infinity, a mask holds nothing but 0 and -inf, and the edges of bins rise to it.
+    is_deliberate = not (counts["NaN"] or counts["negative"]) and (is_mask or is_edges or size == 1)
     if first is None or is_deliberate:
         return
     found = {kind: count for kind, count in counts.items() if count}

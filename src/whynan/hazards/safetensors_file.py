@@ -24,6 +24,10 @@ _FLOATS: dict[str, tuple[str, Callable[[Array], Array]]] = {
     "BF16": ("<u2", lambda bits: (bits.astype(np.uint32) << 16).view(np.float32)),
     "F8_E5M2": ("u1", lambda bits: (bits.astype(np.uint16) << 8).view(np.float16)),
     "F8_E4M3": ("i1", lambda bits: np.where(bits & 0x7F == 0x7F, np.nan, np.sign(bits) * (bits & 0x7F))),
+    "F8_E4M3FNUZ": ("i1", lambda bits: np.where(bits == -128, np.nan, bits)),
+    "F8_E5M2FNUZ": ("i1", lambda bits: np.where(bits == -128, np.nan, bits)),
+    "F8_E8M0": ("u1", lambda bits: np.where(bits == 255, np.nan, 1.0)),
+    "C64": ("<c8", np.asarray),
 }
 
 
@@ -41,7 +45,7 @@ def read(path: Path, gaps: list[str]) -> Iterator[Stored]:
             dtype, (first, last) = entry["dtype"], entry["data_offsets"]
             if dtype in _FLOATS:
                 yield Stored(name, tuple(entry["shape"]), _chunks(file, start + first, start + last, dtype))
-            elif not dtype.startswith(("I", "U", "BOOL")):
+            elif not dtype.startswith(("I", "U", "BOOL", "F4", "F6_")):  # these have no NaN or Inf
                 gaps.append(f"the tensors of dtype {dtype} in {path}")
 
 

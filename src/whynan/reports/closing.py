@@ -46,6 +46,8 @@ def _of_a_check(report: Report) -> Iterator[str]:
         work = f"{_count(coverage.ops, 'op')} in a step, {_count(coverage.suspects, 'suspect')}"
         read = f", {_count(coverage.records, 'record')} read" if coverage.records else ""
         yield f"{found} found in {_count(report.steps, 'step')}: {work}, {_count(coverage.runs, 'change')} tried{read}"
+    elif coverage.tensors and coverage.gaps and not report.hazards:
+        yield f"the check is incomplete: {_count(coverage.tensors, 'tensor')} read and sound, and the rest unknown"
     elif coverage.tensors:
         yield f"{found} found in {_count(coverage.tensors, 'tensor')}"
     elif not report.stopped:
