@@ -35,7 +35,7 @@ def find_growth(history: History, step: int) -> Growth | None:
     if (growing := _what_grew(entries, step)) is None:
         return None
     name, series = growing
-    onset, calm = _last_calm(series)
+    onset, calm = last_calm(series)
     last_step, last = max(series[-3:], key=lambda point: point[1])
     sentence = f"the {name} grew from {show(calm)} in step {onset} to {show(last)} in step {last_step}"
     rate = next((stats.learning_rate for stats in entries if stats.step >= onset), None)
@@ -112,7 +112,7 @@ def _surged(weights: Series) -> bool:
     return len(recent) >= 2 and recent[-1] >= _WEIGHT_GROWTH * max(recent[0], 3.0)
 
 
-def _last_calm(series: Series) -> tuple[int, float]:
+def last_calm(series: Series) -> tuple[int, float]:
     """The step and the value at the foot of the last rise."""
     ceiling = 2 * _baseline(series)
     usual = statistics.median([value for _, value in series if value <= ceiling])

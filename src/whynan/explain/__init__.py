@@ -147,11 +147,11 @@ def _command(stacks: list[Stack], sightings: list[Sighting]) -> str:
     if re.search(r"^Cell In|ipython-input|ipykernel_\d", files[0]):
         return "%load_ext whynan, then start the training cell with %%whynan"
     if any(re.match(rb".{0,60}\[rank\d+\]", sighting.after) for sighting in sightings):
-        return f"whynan run -- torchrun --nproc-per-node N {_quote(files[0])}"
-    return f"whynan run {_quote(files[0])}"
+        return f"whynan run -- torchrun --nproc-per-node N {quote(files[0])}"
+    return f"whynan run {quote(files[0])}"
 
 
-def _quote(path: str) -> str:
+def quote(path: str) -> str:
     if re.fullmatch(r"[\w .:\\/-]+", path) and "\\" in path:  # Windows shells know no single quotes
         return f'"{path}"'
     return shlex.quote(f"./{path}" if path.startswith("-") else path)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import click
 
 from whynan import causes
-from whynan.explain.explanation import Explanation, Loss, Match
+from whynan.explain.explanation import Explanation, FolderExplanation, Loss, Match
 from whynan.reports.text import printable
 
 _LABEL_WIDTH = 10
@@ -44,6 +44,17 @@ def format_explanation(explanation: Explanation, name: str, width: int) -> str:
     return "\n".join(lines).rstrip()
 
 
+def format_folder(explanation: FolderExplanation, width: int) -> str:
+    run = explanation.run
+    lines = [click.style(printable(f"{run.path}: {run.title}"), bold=True)]
+    for fact in explanation.facts:
+        lines += _field(fact.label, fact.text, width)
+    if explanation.failed:
+        lines.append("\nTo find the line where the value is born, put in your own script and its option for resuming:")
+        lines.append("    " + click.style(printable(run.command), bold=True))
+    return "\n".join(lines)
+
+
 def _match(match: Match, name: str, width: int) -> Iterator[str]:
     yield click.style(f"match[{match.kind}]", fg="red", bold=True) + click.style(
         f": {printable(match.title)}", bold=True
@@ -74,7 +85,9 @@ def _label(label: str) -> str:
 
 def _field(label: str, text: str, width: int, hang: int = 0) -> list[str]:
     room = max(width - _LABEL_WIDTH - 6, 30)
-    lines = textwrap.wrap(printable(text), room, subsequent_indent=" " * hang, break_on_hyphens=False)
+    lines = textwrap.wrap(
+        printable(text), room, subsequent_indent=" " * hang, break_on_hyphens=False, break_long_words=False
+    )
     return [_label("" if index else label) + line for index, line in enumerate(lines)]
 
 

@@ -18,7 +18,7 @@ from whynan.explain.values import UNNAMED
 GROWTH = "loss-grew"
 _HUGE = 1e12  # no usable loss starts this high
 _CLEAR_OF_ZERO = 0.01  # a loss does not fall from here to exactly 0 between two lines of a log
-_LASTING = 3  # a loss scaler skips a step now and then, which shows as one bad gradient norm
+LASTING = 3  # a loss scaler skips a step now and then, which shows as one bad gradient norm
 
 
 class Shape(NamedTuple):
@@ -135,7 +135,7 @@ def _behind_a_finite_loss(main: Curve | None, gradient: Curve | None, evaluation
     if gradient and gradient.streak and gradient.streak.value is not None:
         hidden = main is not None and main.last == 0
         has_recovered = gradient.first_break is not gradient.streak
-        if hidden or evaluation_broke or not has_recovered or gradient.streak_length >= _LASTING:
+        if hidden or evaluation_broke or not has_recovered or gradient.streak_length >= LASTING:
             return _gradient_match(gradient.streak, main, hidden)
     elif main and main.zeros and _hides_nan(main, gradient, evaluation_broke):
         loss = _without_zeros(as_loss(main))
@@ -247,7 +247,7 @@ def _hides_nan(main: Curve, gradient: Curve | None, evaluation_broke: bool) -> b
         return False
     earlier = _without_zeros(as_loss(main)).values
     zeros = len(main.points) - len(earlier)
-    return evaluation_broke or (zeros >= _LASTING and (not earlier or earlier[-1] > _CLEAR_OF_ZERO))
+    return evaluation_broke or (zeros >= LASTING and (not earlier or earlier[-1] > _CLEAR_OF_ZERO))
 
 
 def _without_zeros(loss: Loss) -> Loss:
@@ -266,7 +266,7 @@ def _match(kind: str, found: Break, loss: Loss | None) -> Match:
 
 
 def _lasting_blank(curve: Curve) -> Break | None:
-    lasting = not curve.has_gaps and curve.streak_length >= _LASTING and len(curve.points) >= _LASTING
+    lasting = not curve.has_gaps and curve.streak_length >= LASTING and len(curve.points) >= LASTING
     return curve.streak if lasting and not is_evaluation(curve.name) else None
 
 

@@ -110,7 +110,7 @@ def _refuse_binary(start: bytes, name: str) -> None:
         if start.startswith(magic):
             raise InputError(f"{name} is not a text log: it is {kind}")
     if b"brain.Event:" in start[:64]:
-        raise InputError(f"{name} is a binary TensorBoard file. Download the loss from TensorBoard as CSV")
+        raise InputError(f"{name} is a binary TensorBoard file. Name its folder instead")
     controls = len(start) - len(start.translate(None, _NEVER_IN_TEXT))
     nuls = start.count(0)
     if controls > max((len(start) - nuls) / 100, 0 if nuls else 2) or (nuls and b"\n" not in start):

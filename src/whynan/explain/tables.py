@@ -17,7 +17,8 @@ _BLANKS = {b"", b"na", b"n/a", b"#n/a", b"null", b"none", b"-", b"no log"}
 _NUMBER = re.compile(NUMBER)
 _LINE = re.compile(rb"[^\n]+")
 _LOSS_WORD = re.compile(b"|".join([LOSS, b"wall time", *(rb"(?<![a-z])" + word for word in OTHER_WORDS)]))
-_GRADIENT_NAME = re.compile(rb"grad(?:ient)?[ _/-]?norm|gnorm")
+_GRADIENT_NAME = re.compile(rb"grad(?:ient)?[ _/-]?norm|gnorm|grad_2\.0_norm_total")
+_STEP_NAME = re.compile(rb"(?:\w*/|global_|_)?(?:step|iter|iteration)s?")
 _COUNTER_NAME = re.compile(rb"step|epoch|iter|batch")
 _SPACED_CELL = re.compile(rb"(?:(?:train|training|val|valid|validation|test|eval) (?=loss)|no (?=log))?\S+")
 _MAX_WIDTH = 20_000
@@ -32,6 +33,7 @@ class TableLayout:
     columns: dict[int, str]
     width: int
     counter: int | None  # the column of steps or epochs
+    steps: int | None  # the column of steps
     counter_form: bytes | None = None  # its look, such as "0/0", which tells rows from other lines of numbers
 
     def readings(self, text: bytes, start: int = 0) -> Iterator[Reading]:
@@ -46,6 +48,10 @@ class TableLayout:
                 elif cells[index] in _BLANKS and not any(values.values()):
                     yield Reading(line.start(), self.columns[index], None)
 
+    def step_of(self, line: bytes) -> bytes:
+        """A row's step, in the words of a line of text."""
+        return line if self.steps is None else b"".join([b"step ", *_split(line, self.delimiter)[self.steps :][:1]])
+
     def _is_row(self, cells: list[bytes]) -> bool:
         if self.delimiter is None and len(cells) < self.width:
             return False
@@ -53,7 +59,7 @@ class TableLayout:
             return len(cells) == self.width and any(cells)
         if self.counter >= len(cells) or any(cells[self.width :] if self.delimiter else ()):
             return False
-        form = re.sub(rb"\d+(?:[., ]\d+)*", b"0", cells[self.counter])
+        form = re.sub(rb"\d+(?:[., ]\d+)*(?:e[-+]\d+)?", b"0", cells[self.counter])
         if self.counter_form is None and re.fullmatch(rb"0(?:/0)?", form):
             self.counter_form = form
         return form == self.counter_form or (not form and any(map(_NUMBER.fullmatch, cells)))
@@ -86,7 +92,7 @@ def _table(header: bytes, delimiter: bytes | None) -> TableLayout | None:
     header = header.removeprefix(b"# ")  # as np.savetxt writes it
     cells = _split(header, delimiter)
     if cells == [b"wall time", b"step", b"value"]:  # TensorBoard's download
-        return TableLayout(delimiter, {2: "value"}, 3, 1)
+        return TableLayout(delimiter, {2: "value"}, 3, 1, 1)
     losses = _loss_columns(cells)
     counter = next((i for i, cell in enumerate(cells) if _COUNTER_NAME.search(cell) and i not in losses), None)
     if not losses or (len(cells) == 1) != (delimiter is None and header.strip().strip(b'"') == cells[0].strip(b'"')):
@@ -94,7 +100,8 @@ def _table(header: bytes, delimiter: bytes | None) -> TableLayout | None:
     if delimiter is None and len(cells) > 1 and counter is None and len(losses) < 2:
         return None  # a sentence
     gradients = {index: GRADIENT for index, cell in enumerate(cells) if _GRADIENT_NAME.search(cell)}
-    return TableLayout(delimiter, losses | dict(list(gradients.items())[:1]), len(cells), counter)
+    steps = next((index for index, cell in enumerate(cells) if _STEP_NAME.fullmatch(cell)), None)
+    return TableLayout(delimiter, losses | dict(list(gradients.items())[:1]), len(cells), counter, steps)
 
 
 def _loss_columns(cells: list[bytes]) -> dict[int, str]:

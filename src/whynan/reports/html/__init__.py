@@ -29,6 +29,11 @@ def render(report: Report) -> str:
     return template.render(report=report, remarks=remarks, command=command, version=__version__)
 
 
+def render_folder(explanation: object) -> str:
+    """The page of `whynan explain FOLDER`."""
+    return _environment().get_template("folder.html").render(explanation=explanation)
+
+
 def render_inline(finding: Finding) -> str:
     """One finding, with styles that leave the page around it alone."""
     return _environment().get_template("inline.html").render(finding=masked(finding))
