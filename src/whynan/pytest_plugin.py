@@ -32,7 +32,7 @@ class _Watch:
         try:
             # A test is never kept alive, whatever the project's training runs do.
             self._options = settings.options_from(
-                {name: value for name, value in settings.resolve().items() if name not in ("on_nan", "capsule")}
+                {name: value for name, value in settings.resolve().items() if name not in ("on_nan", "capsule", "keep")}
             )
         except InputError as error:
             raise pytest.UsageError(f"whynan: {error}") from None

@@ -17,7 +17,7 @@ def check_script(folder, code, steps=3, **options):
         session.is_ending = True
         sys.exit()
 
-    session.checker, watcher = Checker(session, end), Watcher(session)
+    session.checker, session.end_program, watcher = Checker(session), end, Watcher(session)
     watcher.start()
     try:
         error = run_script(folder, code).error

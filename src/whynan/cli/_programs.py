@@ -53,3 +53,15 @@ def program_of(target: list[str], verb: str) -> list[str]:
             if file.read(4) == b"\x7fELF":
                 raise InputError(f"{first} is an executable, not a script. Put -- before it: whynan {verb} -- {first}")
     return [sys.executable, *target]
+
+
+class ReportCommand(click.Command):
+    """Takes a command after `--`, to run in the place of a report's own."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["whynan.target"] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND]"]

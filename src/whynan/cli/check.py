@@ -44,7 +44,7 @@ def command(ctx: click.Context, /, steps: int, search_seconds: int, data_seconds
     """
     from whynan.launch.checkpoints import is_checkpoint
     from whynan.launch.process import exit_like
-    from whynan.launch.supervisor import supervise
+    from whynan.launch.trying import try_out
     from whynan.runtime import settings
 
     target = ctx.meta["whynan.target"]
@@ -58,7 +58,7 @@ def command(ctx: click.Context, /, steps: int, search_seconds: int, data_seconds
         ctx.exit(_check_files(list(map(Path, target)), json_path, html_path))
     kept = settings.options_from({name: chosen[name] for name in chosen.keys() & _FROM_THE_TABLE})
     options = dataclasses.replace(kept, check_steps=steps, search_seconds=search_seconds, data_seconds=data_seconds)
-    exit_like(supervise(program_of(target, "check"), options, json_path, html_path))
+    exit_like(try_out(program_of(target, "check"), options, json_path, html_path))
 
 
 def _check_files(paths: list[Path], json_path: Path | None, html_path: Path | None) -> int:

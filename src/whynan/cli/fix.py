@@ -11,50 +11,52 @@ from typing import NamedTuple
 
 import click
 
+from whynan.cli._programs import ReportCommand
 from whynan.model.errors import InputError
 from whynan.model.finding import Finding, Fix, Report
-from whynan.reports import private, storage
+from whynan.reports import kept, private, storage
 from whynan.reports.text import printable
 
 NO_PATCH = 1
 FAILED_ITS_TEST = 3
 
 
-@click.command("fix", short_help="Show, test or apply the patch of a saved report.")
-@click.argument("path", metavar="REPORT.json", type=Path)
-@click.argument("program", metavar="[-- COMMAND...]", nargs=-1)
+@click.command("fix", cls=ReportCommand, short_help="Show, test or apply the patch of a saved report.")
+@click.argument("run", metavar="[RUN|REPORT.json]", required=False, type=Path)
 @click.option("--apply", "applies", is_flag=True, help="Change the file, unless it has changed since the run.")
-@click.option("--test", "tests", is_flag=True, help="First run the patched program, in a copy of this folder.")
+@click.option("--test", "tests", is_flag=True, help="First run the patched program. That changes no file.")
 @click.option(
     "--steps",
     type=click.IntRange(min=1),
     metavar="N",
-    help="End the test soon after N steps. By default, twice as many as the run had, and at least 100 more.",
+    help="Test from the start, for N steps.",
 )
-def command(path: Path, program: tuple[str, ...], applies: bool, tests: bool, steps: int | None) -> None:
-    """Print the first verified patch of a report that `whynan run` or `whynan check` saved, as a unified diff.
+@click.pass_context
+def command(ctx: click.Context, run: Path | None, applies: bool, tests: bool, steps: int | None) -> None:
+    """Print the first verified patch of a report, or by default of the latest run, as a unified diff.
 
     Run it in the folder where the program was started. It exits with 1 if the report has no verified patch, and with
     3 if the patch fails --test. That runs the report's command, or COMMAND, which is needed where a secret was masked.
     """
-    from whynan.runtime import settings
+    from whynan.launch.trying import stored_command, usual_options
     from whynan.source import ownership
 
+    path, program = kept.report_path(run), ctx.meta["whynan.target"]
     if not tests and (steps or program):
         raise click.UsageError(f"{'--steps' if steps else 'a command after the report'} is only for --test")
     report = storage.read_report(path)
     finding, fix, patch = _first_patch(report)
     if applies or tests or private.MASK in patch:  # the file holds the secrets that a patch needs to apply
-        options = settings.options_from({key: value for key, value in settings.resolve().items() if key != "capsule"})
-        ownership.set_project(options.project)
+        ownership.set_project(usual_options().project)
         edit = _edit_for(patch, fix.file_hashes)
         patch = edit.patch
     if tests:
         from whynan.launch.retest import retest
 
-        report = dataclasses.replace(report, command=list(program) or _stored_command(report, path))
-        _say(f"Testing the patch in a copy of this folder: {shlex.join(private.mask_command(report.command))}")
-        passed, summary = retest(report, finding, edit.target, edit.new, options, steps)
+        again = f"whynan fix {shlex.quote(str(path))} --test"
+        report = dataclasses.replace(report, command=program or stored_command(report, again))
+        _say(f"Testing the patch: {shlex.join(private.mask_command(report.command))}")
+        passed, summary = retest(report, finding, edit.target, edit.new, steps)
         _say(f"test {'passed' if passed else 'failed'}: {summary}.")
         if not passed:
             _say("Nothing was changed.")
@@ -80,19 +82,6 @@ def _first_patch(report: Report) -> tuple[Finding, Fix, str]:
     for _, advice in fixes:
         _say(f"help: {advice.title}")
     raise SystemExit(NO_PATCH)
-
-
-def _stored_command(report: Report, path: Path) -> list[str]:
-    """The report's command, if it can be run as it stands."""
-    again = f"whynan fix {shlex.quote(str(path))} --test --"
-    if not report.command:
-        raise InputError(f"this report names no command to run. Give one: {again} python train.py")
-    if any(private.MASK in word for word in report.command):
-        raise InputError(
-            f"a secret in this report's command was masked, so it cannot be run. Give the command, with the secret "
-            f"in the place of the stars: {again} {shlex.join(report.command)}"
-        )
-    return report.command
 
 
 def _say(text: str) -> None:

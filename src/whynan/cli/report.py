@@ -11,16 +11,16 @@ from whynan.model.errors import InputError
 
 
 @click.command("report", short_help="Show a saved report, in the terminal or as a page.")
-@click.argument("paths", metavar="REPORT.json...", nargs=-1, required=True, type=Path)
+@click.argument("paths", metavar="[RUN|REPORT.json]...", nargs=-1, type=Path)
 @click.option("--html", "html_path", type=Path, metavar="PATH", help="Write the report as a page.")
 @click.option("--json", "json_path", type=Path, metavar="PATH", help="Write the report, merged if there are several.")
 def command(paths: tuple[Path, ...], html_path: Path | None, json_path: Path | None) -> None:
-    """Show a report that `whynan run --json` saved. Several, such as one from each machine of a job, are merged."""
+    """Show a saved report, by default the latest run's. Several, such as one from each machine, are merged."""
     from whynan.launch.merge import merge
-    from whynan.reports import files, storage
+    from whynan.reports import files, kept, storage
     from whynan.reports.terminal import print_report
 
-    inputs = {path.resolve(): path for path in paths}
+    inputs = {path.resolve(): path for path in map(kept.report_path, paths or [None])}
     reports = [storage.read_report(path) for path in inputs.values()]
     for path in filter(None, (html_path, json_path)):
         files.check_writable(path)

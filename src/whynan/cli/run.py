@@ -28,6 +28,7 @@ from whynan.model.options import DEFAULT_MAX_FAILURES, DEFAULT_TIME_LIMIT_S, POL
     metavar="SECONDS",
     help=f"End a diagnosis with what it has by then.  [default: {DEFAULT_TIME_LIMIT_S:g}]",
 )
+@click.option("--keep/--no-keep", default=None, help="Leave the report and a stop's state in .whynan.  [default: keep]")
 @click.option("--keep-nans/--no-keep-nans", default=None, help="Make kernels that lose a NaN pass it on.")
 @click.option("--pdb/--no-pdb", default=None, help="Open a debugger with the guilty operands.")
 @click.option("--strict/--no-strict", default=None, help="Exit with 3 on any finding, and 2 if nothing was watched.")
@@ -47,4 +48,4 @@ def command(ctx: click.Context, /, **given: object) -> None:
         ctx.fail("name the program to watch, as in: whynan run train.py")
     program, chosen = program_of(target, "run"), settings.resolve(**given)
     json_path, html_path = (report_path(chosen.get(name), target) for name in ("json", "html"))
-    exit_like(supervise(program, settings.options_from(chosen), json_path, html_path))
+    exit_like(supervise(program, settings.options_from({"keep": True} | chosen), json_path, html_path))

@@ -18,7 +18,6 @@ from whynan.model.options import Options
 from whynan.reports.live import LivePrinter
 from whynan.reports.storage import write_json
 from whynan.runtime.imports import when_imported
-from whynan.runtime.run import Stop, exit_now
 from whynan.runtime.session import Session
 from whynan.runtime.watcher import Watcher
 from whynan.source.stacks import hide_own_frames
@@ -28,15 +27,11 @@ _LAST_STEPS = 5
 
 
 def start() -> None:
+    if scratch := os.environ.get("WHYNAN_OVERLAY"):
+        from whynan.launch import file_calls, overlay
+
+        file_calls.install(overlay.Overlay(scratch, exempt=(os.environ["WHYNAN_SPOOL"],)))
     _Child(Path(os.environ["WHYNAN_SPOOL"]), Options.from_json(os.environ["WHYNAN_OPTIONS"]))
-
-
-def _end_program() -> None:
-    """No exception is raised, so that no `finally` saves these few steps over a real checkpoint."""
-    if multiprocessing := sys.modules.get("multiprocessing"):
-        for worker in multiprocessing.active_children():
-            worker.terminate()
-    exit_now(0)
 
 
 class _Child:
@@ -53,9 +48,12 @@ class _Child:
         if options.check_steps:
             from whynan.runtime.checking import Checker
 
-            self._session.checker = Checker(self._session, _end_program)
+            self._session.checker = Checker(self._session)
         self._watcher = Watcher(self._session)
         self._watcher.start()
+        if options.follows_data:
+            when_imported("numpy", self._watch_preparation)
+            when_imported("datasets", lambda: sys.modules["datasets"].disable_caching())  # so that each map is run
         if options.keep_nans:
             from whynan.kernels.keeping import keep_nans
 
@@ -70,6 +68,12 @@ class _Child:
         when_imported("multiprocessing.process", self._follow_workers)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._on_fork)
+
+    def _watch_preparation(self) -> None:
+        with self._session.guard("watching the preparation of the data"):
+            from whynan.records.following.preparing import Preparation
+
+            self._session.provenance.preparation = Preparation(lambda: self._session.busy)
 
     def _prepare_for_exit(self) -> None:
         """A replay at exit makes the framework import more of itself, which its own exit handlers would prevent."""
@@ -89,8 +93,6 @@ class _Child:
                 (self._own_printer.close if report.stopped else self._own_printer.update)(report)
         if report.stopped or (report.unwatched and self._session.options.strict):
             pools.tell_owner()
-        elif 0 < session.options.max_steps <= report.steps and not session.is_ending:
-            raise Stop(0)
 
     def _deliver(self, report: Report) -> bool:
         """If the temporary folder has been cleaned, the supervisor makes the spool again in a moment."""
@@ -134,6 +136,8 @@ class _Child:
 
     def _on_exit(self) -> None:
         self._finish(getattr(sys, "last_value", None))  # set when the program replaced our excepthook
+        if self._session.options.follows_data:
+            sys.settrace(None)
         self._watcher.remove()  # a hook or a finalizer that ran while Python shuts down would find its modules empty
 
     def _finish(self, error: BaseException | None) -> None:

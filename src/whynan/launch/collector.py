@@ -12,6 +12,7 @@ from whynan.launch.merge import merge
 from whynan.model.errors import InputError
 from whynan.model.finding import Coverage, Report
 from whynan.model.framework import FRAMEWORKS
+from whynan.reports.kept import Keeper
 from whynan.reports.live import LivePrinter
 from whynan.reports.storage import read_report, save_report
 from whynan.runtime.run import FOUND
@@ -27,12 +28,19 @@ class Collector:
     """Each watched process keeps its report in the `spool` folder. This merges them, again and again."""
 
     def __init__(
-        self, command: list[str], spool: Path, json_path: Path | None, html_path: Path | None, is_check: bool = False
+        self,
+        command: list[str],
+        spool: Path,
+        json_path: Path | None,
+        html_path: Path | None,
+        is_check: bool = False,
+        keep: str | None = None,
     ) -> None:
         self._command = command
         self._spool = spool
         self._json_path = json_path
         self._html_path = html_path
+        self._keeper = Keeper(keep)
         self._printer = LivePrinter(sys.stderr)
         self._reports: dict[Path, tuple[int, Report]] = {}
         self._own = Report(coverage=Coverage() if is_check else None)  # what the supervisor itself has to say
@@ -56,6 +64,7 @@ class Collector:
             report.failed = not report.stopped and any(finding.level != "note" for finding in report.findings)
         else:
             report.failed = not report.stopped and strict and bool(report.findings)
+        self._keeper.update(report, is_last=True)
         self._save(report)
         self._printer.close(report)
         if report.ends_in_failure:
@@ -70,6 +79,7 @@ class Collector:
                 self._spool.mkdir(0o700, parents=True)
         try:
             report = self._gather()
+            self._keeper.update(report)
             self._printer.update(report)
             if len(report.findings) + len(report.alerts) > self._saved_items:
                 self._save(report)

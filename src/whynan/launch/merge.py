@@ -34,6 +34,7 @@ def merge(reports: Sequence[Report]) -> Report:
         actions=dict(actions),
         warnings=list(dict.fromkeys(joined("warnings"))),
         loss=next(iter(each("loss")), None),
+        placed=next(iter(each("placed")), None),
         command=next(filter(None, each("command")), []),
         exit_status=max(each("exit_status"), key=abs, default=None),
     )

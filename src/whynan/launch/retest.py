@@ -1,25 +1,19 @@
-"""`whynan fix --test`: run the patched program in a copy of its folder, to well past the step that failed."""
+"""`whynan fix --test`: run the patched program to well past the step that failed."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from whynan.launch.supervisor import supervise
-from whynan.model.errors import InputError
+from whynan.launch.trying import at_the_step, report_of, say, usual_options
 from whynan.model.finding import Finding, Report
 from whynan.model.options import Options
-from whynan.reports.storage import read_report
 
-_MAX_BYTES = 2**30
-_MAX_FILES = 100_000
 _EXTRA_STEPS = 100
-_LEFT_OUT = (".git", "__pycache__", "node_modules")
 
 
 class Retest(NamedTuple):
@@ -27,31 +21,38 @@ class Retest(NamedTuple):
     summary: str
 
 
-def retest(
-    report: Report, finding: Finding, target: Path, patched: bytes, options: Options, steps: int | None
-) -> Retest:
-    """Run `report.command` with `patched` as the contents of `target`, and say whether that cured the finding."""
-    limit, start = steps or max(2 * report.steps, report.steps + _EXTRA_STEPS), Path.cwd()
-    packages = [up for up in target.parents if (up / "__init__.py").is_file()]
-    home = packages[-1] if packages else target.parent  # what must be copied for the file to be imported
-    folders = [start] if home.is_relative_to(start) else [start, home]
-    with tempfile.TemporaryDirectory(prefix="whynan-test-", ignore_cleanup_errors=True) as scratch:
-        copy = _FolderCopy(folders, Path(scratch, "copy"))
-        copy.of(target).unlink()
-        copy.of(target).write_bytes(patched)
-        own = Options(
-            keep_nans=options.keep_nans,
-            ignore_causes=options.ignore_causes,
-            ignore_paths=tuple(map(copy.word, options.ignore_paths)),
-            project=(*options.project, str(copy.of(home))),
-            max_steps=limit,
-        )
-        with _output_to_stderr(), _running_in(copy.of(start), copy.of(home).parent if packages else copy.of(home)):
-            supervise([*map(copy.word, report.command)], own, Path(scratch, "report.json"), None)
-        return _judge(read_report(Path(scratch, "report.json")), report, finding, limit)
+def retest(report: Report, finding: Finding, target: Path, contents: bytes, steps: int | None) -> Retest:
+    """Run `report.command` with these contents in `target`, and say whether that cured the finding."""
+    options, patched = usual_options(), {target: contents}
+    with _redirected(1, to=2):  # standard output is kept for the patch
+        straight = at_the_step(report, options) if steps is None else None
+        if straight and (result := _from_the_step(report, finding, straight, patched)):
+            return result
+        if straight:
+            say("that did not settle it, so the patched program is run from the start")
+        limit = steps or max(2 * report.steps, report.steps + _EXTRA_STEPS)
+        new = report_of(report.command, dataclasses.replace(options, max_steps=limit), patched)
+    return _judge(new, report, finding, limit, start=0)
 
 
-def _judge(new: Report, old: Report, finding: Finding, limit: int) -> Retest:
+def _from_the_step(report: Report, finding: Finding, options: Options, patched: dict[Path, bytes]) -> Retest | None:
+    """Test from the failing step on. Only a pass counts: the saved state may undo a patch, as one to the optimizer.
+
+    A pass says nothing unless the program fails from the same start without the patch, so that is run first.
+    """
+    say(f"going straight to step {report.steps}, first without the patch")
+    with open(os.devnull, "w") as null, _redirected(1, to=null.fileno()), _redirected(2, to=null.fileno()):
+        unpatched = report_of(report.command, dataclasses.replace(options, max_steps=report.steps + 1))
+    if not unpatched.stopped:
+        return None
+    say("it fails there as it did. Now with the patch")
+    limit = report.steps + _EXTRA_STEPS
+    new = report_of(report.command, dataclasses.replace(options, max_steps=limit), patched)
+    result = _judge(new, report, finding, limit, start=report.steps)
+    return result if new.placed and result.passed else None
+
+
+def _judge(new: Report, old: Report, finding: Finding, limit: int, start: int) -> Retest:
     from whynan.analysis.numbers import show
     from whynan.fixes.steadiness import ceiling, losses_before
 
@@ -64,7 +65,8 @@ def _judge(new: Report, old: Report, finding: Finding, limit: int) -> Retest:
         return Retest(False, f"the patched program got only {new.steps} steps far, and it failed after {old.steps}")
     losses, reached = losses_before(finding), "to its end" if new.steps < limit else "until it was stopped"
     found = "only notes" if new.findings else "no finding"
-    summary = f"the patched program ran {new.steps} steps, {reached}, with {found}. It had failed after {old.steps}"
+    ran = f"{new.steps - start} steps" + f" from step {start} on" * bool(start)
+    summary = f"the patched program ran {ran}, {reached}, with {found}. It had failed after {old.steps}"
     if new.loss is None:
         return Retest(True, summary)
     if losses and not new.loss <= ceiling(losses):
@@ -81,78 +83,12 @@ def _counts_against(new: Finding, patched: Finding) -> bool:
     return new.level != "note" or (patched.level, patched.cause, patched.op) == (new.level, new.cause, new.op)
 
 
-class _FolderCopy:
-    """Copies of some folders, each at its whole path below `root`, so that relative paths between them hold."""
-
-    def __init__(self, folders: list[Path], root: Path) -> None:
-        self._folders, self._root = folders, root
-        files = []
-        size = 0
-        for path in (path for folder in folders for path in _contents(folder, root.parent)):
-            size += path.lstat().st_size
-            files.append(path)
-            if size > _MAX_BYTES or len(files) > _MAX_FILES:
-                raise InputError(
-                    f"--test runs in a copy of this folder, which holds more than {_MAX_BYTES >> 30} GB or "
-                    f"{_MAX_FILES:,} files. Put a symbolic link in the place of the data, "
-                    "or use --apply and run it yourself"
-                )
-        try:
-            for path in dict.fromkeys(files):
-                self._copy(path, self.of(path))
-        except OSError as error:
-            raise InputError(f"cannot copy {error.filename}: {error.strerror}") from None
-
-    def of(self, path: Path) -> Path:
-        return self._root / path.relative_to(path.anchor)
-
-    def word(self, word: str) -> str:
-        """An absolute path into the folders, also after `--option=`, is turned to the copy."""
-        option, equals, value = word.rpartition("=")
-        is_copied = os.path.isabs(value) and any(Path(value).is_relative_to(folder) for folder in self._folders)
-        return f"{option}{equals}{self.of(Path(value))}" if is_copied else word
-
-    def _copy(self, path: Path, copy: Path) -> None:
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink():
-            copy.symlink_to(self.word(os.path.realpath(path)))
-        elif (path / "pyvenv.cfg").is_file():
-            copy.symlink_to(path)
-        elif path.is_dir():
-            copy.mkdir(exist_ok=True)
-        elif path.is_file():
-            shutil.copy2(path, copy)
-
-
-def _contents(folder: Path, scratch: Path) -> Iterator[Path]:
-    """It does not look into links, or into virtual environments."""
-    yield folder
-    for parent, folders, files in os.walk(folder):
-        names = [name for name in folders if name not in _LEFT_OUT and Path(parent, name) != scratch]
-        yield from (Path(parent, name) for name in names + files)
-        folders[:] = [name for name in names if not os.path.isfile(os.path.join(parent, name, "pyvenv.cfg"))]
-
-
 @contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """Standard output is kept for the patch."""
-    kept = os.dup(1)
-    os.dup2(2, 1)
+def _redirected(stream: int, to: int) -> Iterator[None]:
+    kept = os.dup(stream)
+    os.dup2(to, stream)
     try:
         yield
     finally:
-        os.dup2(kept, 1)
+        os.dup2(kept, stream)
         os.close(kept)
-
-
-@contextlib.contextmanager
-def _running_in(folder: Path, first: Path) -> Iterator[None]:
-    """`first` is searched before an editable install, which would bring the unpatched file."""
-    start, search_path = os.getcwd(), os.environ.get("PYTHONPATH", "")
-    os.chdir(folder)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(first), search_path]))
-    try:
-        yield
-    finally:
-        os.chdir(start)
-        os.environ["PYTHONPATH"] = search_path

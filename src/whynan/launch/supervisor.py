@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,14 +20,20 @@ if TYPE_CHECKING:
 _BOOT_FOLDER = Path(__file__).with_name("boot")
 
 
-def supervise(command: Sequence[str], options: Options, json_path: Path | None, html_path: Path | None) -> int:
+def supervise(
+    command: Sequence[str],
+    options: Options,
+    json_path: Path | None,
+    html_path: Path | None,
+    environment: Mapping[str, str] = {},
+) -> int:
     """Returns the status to exit with; minus a signal's number if that killed the program."""
 
     @functools.cache
     def collector() -> Collector:
         from whynan.launch.collector import Collector  # loaded while the program starts, rather than before
 
-        return Collector(list(command), spool, json_path, html_path, is_check=options.check_steps > 0)
+        return Collector(list(command), spool, json_path, html_path, options.check_steps > 0, options.keep)
 
     with tempfile.TemporaryDirectory(prefix="whynan-", ignore_cleanup_errors=True) as folder:
         spool = Path(folder)
@@ -36,7 +42,8 @@ def supervise(command: Sequence[str], options: Options, json_path: Path | None, 
             raise InputError(prepared.warning)
         if prepared.warning:
             collector().cannot_watch(LIBTORCH.name, prepared.warning)
-        status = process.run(command, _environment(options, spool) | prepared.environment, lambda: collector().poll())
+        whole = {**_environment(options, spool), **prepared.environment, **environment}
+        status = process.run(command, whole, lambda: collector().poll())
         return collector().close(status, strict=options.strict)
 
 

@@ -150,7 +150,7 @@ class Finding:
     count: int = 1  # how many steps failed from this origin
     received_by: list[int] = field(default_factory=list)  # the other ranks that the value reached
     capsule: str | None = None
-    saved_state: str | None = None  # the file with the weights from before a stop
+    saved_state: str | None = None  # the file or folder with the state from before a stop
     weights: WeightState | None = None  # what `state` says, for programs
     exemption: str | None = None  # how to tell whynan that this is on purpose, where it fails the run
     records: list[Record] = field(default_factory=list)
@@ -260,6 +260,8 @@ class Report:
     loss: float | None = None  # the median of the last few steps, under `whynan fix --test`
     hazards: list[Hazard] = field(default_factory=list)  # the nearest first
     coverage: Coverage | None = None  # only from `whynan check`
+    kept: str | None = None  # the run's folder in `.whynan`
+    placed: bool | None = None  # under `whynan rerun`: the failing step was put in place whole, and came out finite
 
     @property
     def ends_in_failure(self) -> bool:

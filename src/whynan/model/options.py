@@ -12,6 +12,7 @@ POLICIES: tuple[Policy, ...] = get_args(Policy)
 SpikePolicy = Literal["warn", "skip"]
 SPIKE_POLICIES: tuple[SpikePolicy, ...] = get_args(SpikePolicy)
 Destination = str | Callable[[Any], object]  # a tracker's name, "module:function", or the function itself
+STEP_FILE = "step.pt"  # in `start_from`
 DEFAULT_MAX_FAILURES = 25
 DEFAULT_TIME_LIMIT_S = 300.0  # half of the time for which NCCL lets the other ranks wait
 
@@ -31,7 +32,10 @@ class Options:
     send_to: tuple[Destination, ...] = ()
     save_on_stop: str | None = None
     time_limit: float = DEFAULT_TIME_LIMIT_S  # of one diagnosis
-    max_steps: int = 0  # under `whynan fix --test`, the program is ended soon after this many updates
+    keep: str | None = None  # the run's folder in `.whynan`, which is only made once there is something to keep
+    start_from: str | None = None  # under `whynan rerun`, the folder with the step to put in place
+    follows_data: bool = False  # under `whynan rerun`, the preparation of the data is watched
+    max_steps: int = 0  # under `whynan rerun` and `fix --test`, the program is ended after this many updates
     check_steps: int = 0  # under `whynan check`, how many steps to examine before the program is ended
     search_seconds: float = 60
     data_seconds: float = 10

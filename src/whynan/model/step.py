@@ -33,6 +33,16 @@ class SoundSteps(Protocol):
         """Ends the program once it has made enough steps."""
 
 
+@dataclass(frozen=True)
+class Saver:
+    """The means to write one file or folder with a part of the state from before a step."""
+
+    name: str
+    bytes: int  # about how large it will be
+    # Writes to the path, and says how to load it, with PATH for the path. It is None where another rank writes.
+    write: Callable[[str], str] | None
+
+
 class Action(Enum):
     """What whynan did about a step. It is the core's answer to an adapter."""
 
@@ -84,9 +94,8 @@ class Step:
     # Carries out one of the user's policies, and returns the state that it left. None means that it cannot; for
     # STOP and CONTINUE, that `state` still holds.
     recover: Callable[[Action, Finding], State | None] | None = None
-    # After a stop, writes the weights and the optimizer's state to this path, and says in a clause how to load them.
-    # It returns None in a process that leaves that to another rank.
-    save: Callable[[str], str | None] | None = None
+    # After a stop, gives the means to save the state: first that to resume from, then those for `whynan rerun`.
+    savers: Callable[[], list[Saver]] | None = None
 
     def as_seen(self) -> Finding:
         """The finding that stands if a replay tells nothing."""

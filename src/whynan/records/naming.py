@@ -32,7 +32,7 @@ AFTER_A_FAILURE = Budget(2**29, 5.0)
 
 
 @dataclass(frozen=True)
-class _Place:
+class Place:
     """A row of a table, and the column at fault where that is known."""
 
     table: Table
@@ -71,6 +71,13 @@ def name_records(batch: Batch | None, delivery: Delivery | None, budget: Budget)
     return records
 
 
+def places_of(batch: Batch, delivery: Delivery | None, tables: list[Table]) -> list[Place]:
+    """Where the first of `batch.samples` is in these tables."""
+    sample = batch.samples[0]
+    cuts = [cut for cut in matching.cuts_of(batch, tables) if len(cut.rows) >= batch.size]
+    return _Sample(batch, sample).places(cuts, tables, delivery.records(sample)[0].index if delivery else None)
+
+
 class _Sample:
     """One sample of a batch, to be looked for in the program's tables."""
 
@@ -78,7 +85,7 @@ class _Sample:
         self._batch, self._position = batch, position
         self._field, self._column = batch.suspect(position)
 
-    def places(self, cuts: list[Cut], tables: list[Table], key: int | None) -> list[_Place]:
+    def places(self, cuts: list[Cut], tables: list[Table], key: int | None) -> list[Place]:
         """Where it is. `key` is its index in the dataset, if a loader knows that."""
         cuts = sorted(cuts, key=lambda cut: cut.field is not self._field)
         by_values = [self._place_in(cut, row) for cut, row in matching.by_values(cuts, self._position)]
@@ -88,34 +95,34 @@ class _Sample:
         lengths = {len(place.table) for place in by_key}  # in a table of such a length, the key is the row
         return by_key + [place for place in by_values if len(place.table) not in lengths]
 
-    def _at_key(self, cuts: list[Cut], tables: list[Table], key: int) -> list[_Place]:
+    def _at_key(self, cuts: list[Cut], tables: list[Table], key: int) -> list[Place]:
         """The tables whose row `key` has the sample's values, or else its gaps."""
         telling = (cut for cut in cuts if matching.is_telling(cut.field))
         places = [self._place_in(cut, key) for cut in telling if key in cut.find(self._position)]
         if self._field is not None and not _has_a_column(places):
             row = self._field[self._position]
             longer = (table for table in tables if len(table) > self._batch.size)
-            places += [_Place(table, key, self._column) for table in longer if matching.has_gaps(table, key, row)]
+            places += [Place(table, key, self._column) for table in longer if matching.has_gaps(table, key, row)]
         return places
 
-    def _by_gaps(self, tables: list[Table]) -> list[_Place]:
+    def _by_gaps(self, tables: list[Table]) -> list[Place]:
         """For a batch that was changed after it was cut, so that only its gaps are still the table's."""
         if self._field is None:
             return []
         picked = [(table, int(rows[self._position])) for table, rows in matching.by_indices(self._batch, tables)]
         found = picked or matching.by_gaps(self._field, self._position, tables)
-        return [_Place(table, row, self._column) for table, row in found]
+        return [Place(table, row, self._column) for table, row in found]
 
-    def _place_in(self, cut: Cut, row: int) -> _Place:
+    def _place_in(self, cut: Cut, row: int) -> Place:
         column = self._column if cut.field is self._field else None
-        return _Place(cut.table, row, cut.columns[column] if cut.columns and column is not None else column)
+        return Place(cut.table, row, cut.columns[column] if cut.columns and column is not None else column)
 
 
-def _has_a_column(places: list[_Place]) -> bool:
+def _has_a_column(places: list[Place]) -> bool:
     return any(place.column is not None for place in places)
 
 
-def _merged(sample: int, delivered: list[Record], places: list[_Place]) -> list[Record]:
+def _merged(sample: int, delivered: list[Record], places: list[Place]) -> list[Record]:
     """One record for each index that a sample has, such as its row in the training split and in the whole table.
 
     They are all the same record, so each gets the column, the id and the file that any of them knows.

@@ -26,7 +26,7 @@ _MAX_TENSOR_ELEMENTS = 2**26  # as it may have to be copied from a device
 _ROW_BYTES = 256  # what a search reads of each row of a wide array
 _CELL_BYTES = 2**12  # of an array, that take as long to search as one item of a list takes to convert
 # What a tensor raises that is sparse, nested, symbolic, donated, or on no device.
-_UNREADABLE = (RuntimeError, TypeError, ValueError, BufferError)
+UNREADABLE = (RuntimeError, TypeError, ValueError, BufferError)
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ def find_tables(roots: Iterable[Named], min_rows: int, max_bytes: int = 2**31) -
     """The tables that the roots lead to, nearest first, as long as a search of them all reads at most `max_bytes`."""
     found: list[Table] = []
     for path, thing in objects.reachable(roots):
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             cost = _cost(thing, min_rows)
             if 0 < cost <= max_bytes:
                 max_bytes -= cost
@@ -117,7 +117,7 @@ def _cell(item: Any, key: Any) -> Array | None:
 
 def numbers(thing: Any) -> Array | None:
     """The contents of an array, a tensor or a number of any framework. They may share its memory."""
-    with contextlib.suppress(*_UNREADABLE):
+    with contextlib.suppress(*UNREADABLE):
         if is_tensor(thing):
             thing = _contents(thing)
         if is_a(thing, np.ndarray | np.generic) or type(thing) in (bool, int, float):

@@ -72,6 +72,18 @@ def in_brief(finding: Finding) -> str:
     return f"{finding.title}{place} ({'; '.join(details)})"
 
 
+def next_step(finding: Finding, *, may_rerun: bool) -> str:
+    """The command that gets the user furthest from here."""
+    from whynan import causes
+
+    lacks_a_line = not finding.is_explained or causes.named(finding.cause).came_with_data
+    if lacks_a_line and may_rerun:
+        return "whynan rerun"
+    if any(fix.verified and fix.patch for fix in finding.fixes):
+        return "whynan fix --test --apply"
+    return f"whynan explain {finding.cause}"
+
+
 def _origin(finding: Finding) -> str:
     place = f" at {finding.location.file}:{finding.location.line}" if finding.location else ""
     return f"{finding.cause}{place} ({_count(finding.count, 'time')})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from whynan.model.errors import InputError
 
 _ACCESS_LIST = "system.posix_acl_access"
+_FOLDER_MARK = ".saved-by-whynan"
 
 
 def check_writable(path: Path) -> None:
@@ -40,7 +42,7 @@ def _is_stream(path: Path) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a scratch path. A file that the block writes there takes the place of `path`, or of what that links to.
+    """Give a scratch path. What the block writes there takes the place of `path`, or of what that links to.
 
     It lies in a private folder until then, so nobody can open it before it has the old file's permissions.
     """
@@ -50,13 +52,21 @@ def replacing(path: Path) -> Iterator[Path]:
     new = folder / path.name
     try:
         yield new
-        if new.exists():
+        if new.is_dir():
+            (new / _FOLDER_MARK).touch()
+        if new.is_dir() == target.is_dir() and new.exists():
             copy_access(target, new)
+        if new.exists() and (is_saved_folder(target) or (new.is_dir() and target.is_file())):
+            target.rename(folder / f"{path.name}.old")
+        if new.exists():
             new.replace(target)
     finally:
-        with contextlib.suppress(OSError):
-            new.unlink(missing_ok=True)
-            folder.rmdir()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def is_saved_folder(path: Path) -> bool:
+    """Whether `replacing` has put this folder there. No other folder is ever replaced."""
+    return (path / _FOLDER_MARK).is_file()
 
 
 def copy_access(old: Path, new: Path) -> None:

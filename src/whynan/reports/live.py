@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TextIO, cast
 
 from whynan.model.finding import Finding, Report
-from whynan.reports.closing import in_brief, signed, summary
+from whynan.reports.closing import in_brief, next_step, signed, summary
 from whynan.reports.github import workflow_commands
 
 
@@ -50,6 +50,9 @@ class LivePrinter:
             self._display(hazard)
         for line in summary(report):
             self.say(line)
+        if report.kept and (gravest := next((one for one in report.findings if one.level != "note"), None)):
+            self.say(f"this run is kept in {os.path.relpath(report.kept)}")
+            self.say(f"next: {next_step(gravest, may_rerun=bool(report.command))}")
         if report.coverage and os.environ.get("GITHUB_ACTIONS") == "true":
             for line in workflow_commands(report):
                 self._file.write(line + "\n")

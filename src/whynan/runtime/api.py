@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from whynan.model.finding import Alert, Finding, NonFiniteError, Report
 from whynan.model.options import Destination, Policy, SpikePolicy
+from whynan.reports.kept import Keeper
 from whynan.runtime import exemptions, pending, settings, watcher
 from whynan.runtime.session import Session
 
@@ -44,6 +45,7 @@ def watch(
     on_spike: SpikePolicy | None = None,
     send_to: Destination | Sequence[Destination] | None = None,
     save_on_stop: str | os.PathLike[str] | None = None,
+    keep: bool | None = None,
 ) -> Iterator[Run]:
     """Watch the block for NaN and Inf, print each finding to stderr, and apply `on_nan`.
 
@@ -53,6 +55,10 @@ def watch(
     its finding is in `run.findings`, as are warnings and notes. Inside `whynan run` or another `watch`, this block
     takes over until it ends.
     """
+    outer = watcher.active and watcher.active.session
+    if outer and "WHYNAN_OVERLAY" in os.environ:  # the program is only being tried out, and the command wants to know
+        yield Run(outer.report)
+        return
     options = settings.options(
         on_nan=on_nan,
         max_failures=max_failures,
@@ -60,15 +66,23 @@ def watch(
         on_spike=on_spike,
         send_to=send_to,
         save_on_stop=save_on_stop,
+        keep=bool(outer.options.keep) if outer and keep is None else keep,
     )
     from whynan.reports.live import LivePrinter
 
-    printer = LivePrinter(sys.stderr)
-    session = Session(options, printer.update, exits=False)
+    def publish(report: Report) -> None:
+        keeper.update(report)
+        printer.update(report)
+
+    printer, keeper = LivePrinter(sys.stderr), Keeper(options.keep)
+    session = Session(options, publish, exits=False)
+    if getattr(sys.modules["__main__"], "__file__", None):  # a notebook or a prompt cannot be started again
+        session.report.command = [sys.executable, *sys.orig_argv[1:]]
     try:
         with watched(session):
             yield Run(session.report)
     finally:
+        keeper.update(session.report, is_last=True)
         printer.close(session.report)
 
 

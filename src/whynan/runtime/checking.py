@@ -18,16 +18,15 @@ if TYPE_CHECKING:
 
 
 class Checker:
-    def __init__(self, session: Session, end: Callable[[], None]) -> None:
-        self._session, self._options, self._end = session, session.options, end
+    def __init__(self, session: Session) -> None:
+        self._session, self._options = session, session.options
         self._offered = 0
 
     def step_done(self) -> None:
         """One call can make many updates, and it takes two steps to tell the batch from the program's constants."""
         wanted = self._options.check_steps
         if self._session.steps >= wanted and (self._offered != 1 or wanted == 1):
-            self._session.flush()
-            self._end()
+            self._session.end_program()
 
     def offer(self, build: Callable[[], Trace], changing: Changing) -> None:
         if self._offered >= self._options.check_steps or self._session.is_exempt:

@@ -36,6 +36,9 @@ class Diagnoser:
         signature = self._signature(step)
         if signature in self._by_signature:
             return self._by_signature[signature]
+        if self._run.options.on_nan == "stop" and not self._run.is_ending:
+            step.location = step.location or here()
+            self._run.report_early(step.as_seen())
         self.may_call_program = True
         try:
             finding = self._diagnose(step, step.trace, with_fixes=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import cast
 
 from whynan.model.finding import Finding
@@ -17,6 +18,7 @@ from whynan.runtime.findings import Findings
 from whynan.runtime.passed import PassedSteps
 from whynan.runtime.policy import Event
 from whynan.runtime.run import WatchedRun
+from whynan.runtime.saving import save_state
 from whynan.source import here
 
 
@@ -30,6 +32,7 @@ class Events:
         self._passed = PassedSteps(run, diagnoser, self._findings)
         self._overflow: Step | None = None  # the latest step that a loss scaler skipped, until one succeeds
         self._inherited: list[object] = []
+        self.after_update: Callable[[], None] | None = None  # under `whynan rerun`, hears of each sound one
         self._spoiled_by: Finding | None = None  # the finding of the value that was let through, unless it was exempt
 
     @property
@@ -51,8 +54,12 @@ class Events:
         self._overflow = None
         run.history.add(stats)
         run.flush_if_due()
+        if self.after_update and not run.is_ending:
+            self.after_update()
         if run.checker and not run.is_ending:
             run.checker.step_done()
+        if 0 < run.options.max_steps <= run.steps and not run.is_ending:
+            run.end_program()
 
     def update(self, step: Step) -> Action:
         """The program is about to make an update, or has just made one, and `step.non_finite` is not finite.
@@ -130,6 +137,7 @@ class Events:
             return action
         finding = self._diagnose(step)
         if finding is None:
+            self._run.flush()  # which takes the early report back
             return Action.IGNORE
         return self._carry_out(action, event, step, finding)
 
@@ -175,8 +183,9 @@ class Events:
         finding = self._findings.add(finding, "error", "stop")
         if action is Action.STOP:
             finding.exemption = exemptions.advice(finding)
+            run.flush()  # to save may take minutes
             with run.guard("saving the weights"):
-                run.evidence.save_state(step, state, finding, run.options.save_on_stop)
+                save_state(run, step, state, finding)
         run.stop(finding, raises=action is Action.STOP)
 
     def _recover(self, step: Step, action: Action, finding: Finding) -> tuple[Action, State]:

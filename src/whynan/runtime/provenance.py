@@ -17,6 +17,7 @@ from whynan.runtime.guard import belongs_to_program
 if TYPE_CHECKING:
     from whynan.records.batch import Batch
     from whynan.records.following.fetching import Fetched
+    from whynan.records.following.preparing import Preparation
 
 _MAX_RECORDS = 1000
 _MAX_FETCHED = 64  # records, in the whole run
@@ -33,6 +34,7 @@ class Provenance:
         self.loaders: list[Loader] = []  # adapters add theirs
         self._fetched: dict[Hashable, Fetched] = {}  # so that no record is fetched twice
         self._listing_s = 0.0
+        self.preparation: Preparation | None = None  # under `whynan rerun`
 
     def records_of(self, fields: Sequence[Any], samples: Sequence[int]) -> list[Record]:
         """The records at these positions of a batch, which is given as its arrays or tensors."""
@@ -56,10 +58,15 @@ class Provenance:
         from whynan.records.counters import counters
 
         finding = diagnosis.finding
-        records, delivery = self._name(at_fault(diagnosis), has_failed=is_reported)
+        batch = at_fault(diagnosis)
+        records, delivery = self._name(batch, has_failed=is_reported)
         finding.records, finding.counters = records or finding.records, counters()
-        if is_reported and records and delivery and causes.named(finding.cause).came_with_data:
+        if not causes.named(finding.cause).came_with_data:
+            return
+        if is_reported and records and delivery:
             self._fetch_again(finding, delivery)
+        if self.preparation and batch and batch.samples and not finding.made_at:
+            self.preparation.follow(finding, batch, delivery)
 
     def before_report(self, finding: Finding) -> None:
         """Blame a bad input on the line that was seen to make it, and no longer on its first use.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import sys
 import time
@@ -82,6 +83,21 @@ class WatchedRun:
         """Publish the report now and then, so that that of a killed run is nearly up to date."""
         if time.monotonic() - self._published_at > _PUBLISH_EVERY_S:
             self.flush()
+
+    def end_program(self) -> NoReturn:
+        """End a program that was only being tried out. Nothing is raised, so none of its `finally` blocks runs."""
+        self.flush()
+        if multiprocessing := sys.modules.get("multiprocessing"):
+            for worker in multiprocessing.active_children():
+                worker.terminate()
+        exit_now(0)
+
+    def report_early(self, seen: Finding) -> None:
+        """Publish what was seen of a step before it is diagnosed, in case the process is killed meanwhile."""
+        seen.provisional, seen.rank = True, self.rank
+        seen.notes.append("the process ended before whynan had diagnosed this step.")
+        with contextlib.suppress(OSError):
+            self.publish(dataclasses.replace(self.report, findings=[seen, *self.report.findings]))
 
     def stop(self, finding: Finding, *, raises: bool) -> None:
         """Record that the finding has ended the run. With `raises`, end the program unless it is over already."""

@@ -52,7 +52,7 @@ class Session(WatchedRun):
     def may_check_late(self) -> bool:
         """Whether it is enough to hear of a failed step during the next, as long as its update was held back."""
         stops = self.options.on_nan == "stop" and not self.may_undo_steps
-        return stops and not (self.checker or self.options.max_steps) and self.rank is None
+        return stops and not (self.checker or self.options.max_steps or self.options.start_from) and self.rank is None
 
     @property
     def is_exempt(self) -> bool:

@@ -17,7 +17,8 @@ from typing import Any
 
 from whynan.model.errors import InputError
 from whynan.model.options import POLICIES, SPIKE_POLICIES, Destination, Options
-from whynan.reports.files import check_writable
+from whynan.reports import kept
+from whynan.reports.files import check_writable, is_saved_folder
 from whynan.runtime.paths import fill_in
 from whynan.runtime.trackers import TRACKERS
 
@@ -26,7 +27,7 @@ _MAX_BYTES = 2**20
 
 def options(**given: Any) -> Options:
     """The options of a run. An argument that is None was not given."""
-    return options_from(resolve(**given))
+    return options_from({"keep": True} | resolve(**given))
 
 
 def options_from(settings: dict[str, Any]) -> Options:
@@ -35,7 +36,9 @@ def options_from(settings: dict[str, Any]) -> Options:
         from whynan.reports.capsule import check_destination
 
         check_destination(Path(settings["capsule"]))
-    return Options(**{name: value for name, value in settings.items() if name in names})
+    chosen = {name: value for name, value in settings.items() if name in names}
+    chosen["keep"] = kept.new_folder() if settings.get("keep") else None
+    return Options(**chosen)
 
 
 def resolve(**given: Any) -> dict[str, Any]:
@@ -192,6 +195,8 @@ def _folders(value: Any, folder: Path) -> tuple[str, ...]:
 
 def _writable(value: Any, folder: Path) -> str:
     path = _output(value, folder)
+    if is_saved_folder(Path(path)):
+        return path
     try:
         check_writable(Path(path))
     except InputError as error:
@@ -233,6 +238,7 @@ _CHECKS: dict[str, Callable[[Any, Path], Any]] = {
     "save_on_stop": _writable,
     "send_to": _destinations,
     "time_limit": _count,
+    "keep": _flag,
     "keep_nans": _flag,
     "pdb": _flag,
     "strict": _flag,

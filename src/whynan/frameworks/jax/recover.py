@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from whynan.frameworks.jax.dataflow import names
 from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.keras import compat as keras_compat
 from whynan.frameworks.keras import scopes
+from whynan.model.step import Saver
 
 
 class Recovery:
@@ -69,7 +71,14 @@ def why_it_cannot_be_skipped(failed: Computation) -> str | None:
     return "is one of many in a compiled loop" if failed.plan.updates > 1 else None
 
 
-def save_state(failed: Computation, path: str) -> str:
+def savers(failed: Computation) -> list[Saver]:
+    from whynan.frameworks.keras import saving
+
+    size = sum(getattr(failed.before(index), "nbytes", 0) for index in failed.plan.replaces)
+    return saving.savers() or [Saver("state.npz", size, functools.partial(_save_state, failed))]
+
+
+def _save_state(failed: Computation, path: str) -> str:
     """Save the state from which the step began, and return how to load it."""
     plan, (first, *others) = failed.plan, failed.tape.calls
     called = dict(zip(plan.weights, plan.names, strict=True))
@@ -78,7 +87,7 @@ def save_state(failed: Computation, path: str) -> str:
     state = {called.get(index) or f"array {index}": failed.before(index) for index in sorted(plan.replaces)}
     with open(path, "wb") as file, compat.aside():
         np.savez(file, **{name: _as_saved(arrays.to_numpy(array)) for name, array in state.items()})
-    return f"`numpy.load` gives its {len(state)} arrays by name, such as `{next(iter(state))}`"
+    return f"`numpy.load(PATH)` gives its {len(state)} arrays by name, such as `{next(iter(state))}`."
 
 
 def _as_saved(array: Any) -> Any:

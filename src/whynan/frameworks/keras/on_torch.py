@@ -13,7 +13,7 @@ import keras
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from whynan.frameworks.keras import compat, scopes
+from whynan.frameworks.keras import compat, saving, scopes
 from whynan.frameworks.torch import compat as torch_compat
 from whynan.frameworks.torch.monitor import Monitor
 from whynan.frameworks.torch.record.sites import site_of
@@ -73,6 +73,7 @@ class _Hooks:
 
     def _start(self) -> None:
         self._monitor.steps.framework = KERAS.name
+        self._monitor.failed.savers_of_keras = saving.savers
         self._monitor.session.watching(KERAS.name, KERAS.policies)
 
     def apply(self, original: Callable[..., Any], optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from whynan.frameworks.keras import scopes
 from whynan.frameworks.tensorflow import kernels
 from whynan.frameworks.tensorflow.record.variables import Variable
 from whynan.model.state import OtherState, State, WeightState
-
-_SUFFIX = ".weights.h5"  # Keras takes no other
 
 
 def undo(before: Mapping[Variable, Any], detail: str | None = None) -> State:
@@ -26,16 +22,3 @@ def undo(before: Mapping[Variable, Any], detail: str | None = None) -> State:
     weights = WeightState.RESTORED if "weight" in roles else WeightState.INTACT
     others: tuple[OtherState, ...] = ("the optimizer's state",) if "state" in with_nan else ()
     return State(WeightState.SPOILED if "weight" in with_nan else weights, others, detail)
-
-
-def save_keras_model(path: str) -> str:
-    """Returns how to resume from it."""
-    model = scopes.running_model()
-    if model is None:
-        raise RuntimeError("`fit` has already returned")
-    if path.endswith(_SUFFIX):
-        model.save_weights(path)
-        return "pass it to `model.load_weights`"
-    model.save_weights(path + _SUFFIX)
-    os.replace(path + _SUFFIX, path)
-    return f"give it a name that ends in {_SUFFIX}, and pass that to `model.load_weights`"

@@ -62,6 +62,12 @@ class _TorchAdapter(Adapter):
         session.provenance.loaders.append(self._delivery_of)
         self._loads = Loads(self, session, monitor.recorders, monitor.origins)
         session.diagnoser.annotators.append(self._annotate)
+        monitor.failed.handed = lambda: list(self._loaders.recent)
+        if folder := session.options.start_from:
+            from whynan.frameworks.torch.recover.placing import Placement, placing_recorder
+
+            monitor.recorders.kind = placing_recorder(Placement(session, self._loaders, folder))
+            monitor.model_calls.is_on = False  # each op of a model must be seen
         monitor.recorders.current().attach()
 
     def _wrap(self, owner: Any, name: str, make: Callable[[Monitor, Any], Callable[..., Any]]) -> None:

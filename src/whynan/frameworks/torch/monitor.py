@@ -45,7 +45,7 @@ class Monitor:
         self.recovery = recovery = Recovery(session)
         self.checks = checks = Checks(session, origins)
         self.steps = steps = Steps(session, origins, checks)
-        failed = FailedUpdates(session, origins, checks, steps, recovery)
+        self.failed = failed = FailedUpdates(session, origins, checks, steps, recovery)
         self.evaluation = Evaluation(session, origins, steps)
         self.losses = losses = Losses(checks, failed, self.evaluation)
         self.hand_updates = HandUpdates(session, checks, failed, recovery)

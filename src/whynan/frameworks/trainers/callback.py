@@ -116,6 +116,6 @@ def _with_options(active: watcher.Watcher, options: dict[str, Any]) -> Iterator[
             active.start()
 
     given = {name: value for name, value in settings.resolve(**options).items() if name in options}
-    switch(dataclasses.replace(usual, **given))
+    switch(usual if "WHYNAN_OVERLAY" in os.environ else dataclasses.replace(usual, **given))
     yield  # after an exception they stay, as the adapters' record of the step must explain it
     switch(usual)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -41,15 +42,19 @@ class Gaps:
 UNREAD = Gaps({None: np.zeros(0, bool)})
 
 
-def gaps_of(thing: Any, depth: int = 2) -> Gaps | None:
+def gaps_of(thing: Any, depth: int = 2, sees_tensors: bool = True) -> Gaps | None:
     """The gaps of a number or a table, or those of the first in a container that has any."""
+    if objects.is_tensor(thing) and not sees_tensors:
+        return None
+    if objects.package_of(objects.attribute_at(thing, ("_data", "table"))) == "pyarrow":
+        return _of_arrow(thing)
     if objects.is_table(thing) and math.prod(shape_of(thing)) > _MAX_ELEMENTS:
         return UNREAD
     if objects.is_pandas(thing):
         return _of_pandas(thing)
     values = numbers(thing)
     if values is None:
-        return next(filter(None, (gaps_of(part, depth - 1) for part in _parts(thing) if depth)), None)
+        return next(filter(None, (gaps_of(part, depth - 1, sees_tensors) for part in _parts(thing) if depth)), None)
     if values.dtype.kind != "f" or not (bad := ~np.isfinite(values)).any():
         return None
     if bad.ndim == 2 and bad.shape[1] <= _MAX_COLUMNS:
@@ -69,6 +74,23 @@ def _of_pandas(thing: Any) -> Gaps | None:
         if bad.any():
             rows[column] = bad
     return Gaps(rows, columns if is_frame else [], thing.index) if rows else None
+
+
+def _of_arrow(dataset: Any) -> Gaps | None:
+    """The gaps of a dataset of Hugging Face's, in its columns of floats and of lists of floats."""
+    table, order = (objects.attribute_at(dataset, (name, "table")) for name in ("_data", "_indices"))
+    if table.nbytes > 8 * _MAX_ELEMENTS:
+        return UNREAD
+    compute, rows = importlib.import_module("pyarrow.compute"), {}
+    for name in table.column_names:
+        cells, owners = table.column(name).combine_chunks(), np.arange(table.num_rows)
+        while hasattr(cells.type, "value_type") and hasattr(cells, "flatten"):
+            cells, owners = cells.flatten(), owners[compute.list_parent_indices(cells).to_numpy()]
+        if str(cells.type) in ("halffloat", "float", "double"):
+            bad = np.isin(np.arange(table.num_rows), owners[~np.isfinite(cells.to_numpy(zero_copy_only=False))])
+            rows[name] = bad if order is None else bad[order.column(0).to_numpy()]
+    found: dict[Column, Array] = {name: bad for name, bad in rows.items() if bad.any()}
+    return Gaps(found, list(table.column_names)) if found else None
 
 
 def _parts(thing: Any) -> list[Any]:

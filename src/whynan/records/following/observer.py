@@ -7,7 +7,7 @@ import contextlib
 import sys
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -19,9 +19,12 @@ from whynan.model.finding import Location
 from whynan.records import objects
 from whynan.records.following.gaps import UNREAD, Gaps, gaps_of
 from whynan.records.following.statements import Statement
+from whynan.records.tables import UNREADABLE
 from whynan.source.syntax import parsed
 
 _MAX_REMEMBERED = 1024
+_MAX_TABLES = 64
+_MAX_INPUTS = 64
 _MAX_TEXTS = 256
 
 
@@ -48,16 +51,27 @@ class Spoiled:
 class Observer:
     """A trace function for this thread. It only reads, and it stops looking once its time is up."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, is_paused: Callable[[], bool] = bool, sees_tensors: bool = True) -> None:
         self.returned: Spoiled | None = None  # by the outermost of the user's functions
-        self._deadline = time.monotonic() + seconds
+        self._seconds_left, self._is_paused, self._sees_tensors = seconds, is_paused, sees_tensors
         self._statements: dict[tuple[str, int], Statement | None] = {}
         self._known: OrderedDict[int, tuple[Any, Spoiled | None]] = OrderedDict()  # by the object's id
+        self._with_gaps: OrderedDict[int, tuple[Any, Spoiled]] = OrderedDict()  # a long loop would push these out
         self._running: dict[FrameType, Run | None] = {}
 
+    @property
+    def has_time(self) -> bool:
+        return self._seconds_left > 0
+
+    def spoiled(self) -> list[tuple[Any, Spoiled]]:
+        """The objects that were last seen with gaps, oldest first."""
+        return list(self._with_gaps.values())
+
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Watch the user's functions that the block calls."""
+    def watching(self, running: Iterable[FrameType] = ()) -> Iterator[None]:
+        """Watch the user's functions that the block calls, and those among the frames that are `running` already."""
+        for frame in running:
+            frame.f_trace = frame.f_trace or self._on_call(frame, "call", None)
         tracer = sys.gettrace()
         with np.errstate(all="call", under="ignore", call=self._on_error):
             sys.settrace(self._on_call)
@@ -71,12 +85,14 @@ class Observer:
         """A comprehension or a lambda is not traced, as it belongs to the statement that holds it."""
         code = frame.f_code
         has_statements = code.co_name == "<module>" or not code.co_name.startswith("<")
-        return self._on_event if has_statements and source.is_user_file(code.co_filename) else None
+        is_wanted = has_statements and source.is_user_file(code.co_filename) and not self._is_paused()
+        return self._on_event if is_wanted else None
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if time.monotonic() > self._deadline:
+        if not self.has_time:
             return None
-        with np.errstate(all="ignore"):
+        start = time.monotonic()
+        with np.errstate(all="ignore"), contextlib.suppress(*UNREADABLE):
             if event == "line":
                 self._on_line(frame)
             elif event == "return":
@@ -86,6 +102,7 @@ class Observer:
         # Before 3.13, Python now copies `f_locals` back into the frame. A stale copy would undo what another thread
         # has assigned to a closure's variable meanwhile.
         frame.f_locals  # noqa: B018
+        self._seconds_left -= time.monotonic() - start
         return self._on_event
 
     def _on_line(self, frame: FrameType) -> None:
@@ -106,7 +123,7 @@ class Observer:
         spoiled, caller = self._note(frame.f_code.co_name, value, run), self._innermost()
         if caller is None:
             self.returned = spoiled
-        elif spoiled:
+        elif spoiled and len(caller.inputs) < _MAX_INPUTS:
             caller.inputs.insert(0, spoiled)
 
     def _on_error(self, kind: str, flag: int) -> None:
@@ -128,7 +145,8 @@ class Observer:
         for name in statement.reads:
             thing = _lookup(name, frame)
             run.words.update(_texts(thing))
-            spoiled = self._known[id(thing)][1] if id(thing) in self._known else self._note(name, thing, None)
+            known = self._known.get(id(thing)) or self._with_gaps.get(id(thing))
+            spoiled = known[1] if known else self._note(name, thing, None)
             run.inputs += [spoiled] if spoiled else []
         return run
 
@@ -138,13 +156,18 @@ class Observer:
 
     def _note(self, name: str, thing: Any, run: Run | None) -> Spoiled | None:
         """Look at an object, and remember its gaps. They keep their maker as long as they stay the same."""
-        gaps = gaps_of(thing)
-        _, spoiled = self._known.pop(id(thing), (None, None))
+        gaps = gaps_of(thing, sees_tensors=self._sees_tensors)
+        _, spoiled = self._known.pop(id(thing), None) or self._with_gaps.get(id(thing), (None, None))
         if not (gaps and spoiled and gaps.is_like(spoiled.gaps)):
             spoiled = Spoiled(name, gaps, None if gaps is UNREAD else run) if gaps else None
-        self._known[id(thing)] = thing, spoiled  # it is kept, so that its id is not used again
-        if len(self._known) > _MAX_REMEMBERED:
-            self._known.popitem(last=False)
+        if self._sees_tensors or not objects.is_tensor(thing):  # the tensors of a training loop must not be held
+            self._known[id(thing)] = thing, spoiled  # it is kept, so that its id is not used again
+        self._with_gaps.pop(id(thing), None)
+        if spoiled and spoiled.gaps.length > 1:
+            self._with_gaps[id(thing)] = thing, spoiled
+        for remembered, limit in ((self._known, _MAX_REMEMBERED), (self._with_gaps, _MAX_TABLES)):
+            if len(remembered) > limit:
+                remembered.popitem(last=False)
         return spoiled
 
 

@@ -19,13 +19,17 @@ class Cell:
     row: int | None
 
 
-def trail(value: Spoiled) -> list[Cell]:
-    """The cells that a value's first gap came through, latest first.
+def first_gap(value: Spoiled) -> Cell:
+    column, rows = next(iter(value.gaps.rows.items()))
+    return Cell(value, column, int(rows.argmax()) if rows.any() else None)
+
+
+def trail(start: Cell) -> list[Cell]:
+    """The cells that a gap came through, latest first.
 
     The last was made from finite values, or else was not seen to be made.
     """
-    column, rows = next(iter(value.gaps.rows.items()))
-    cells = [Cell(value, column, int(rows.argmax()) if rows.any() else None)]
+    cells = [start]
     while (run := cells[-1].value.made_by) and (earlier := _earlier(cells[-1], run)):
         cells.append(earlier)
     return cells

@@ -13,7 +13,7 @@ from whynan.frameworks.jax.detect.weights import TrainedWeights
 from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.origins import Origins
 from whynan.frameworks.jax.record.plan import Kind
-from whynan.frameworks.jax.recover import save_state
+from whynan.frameworks.jax.recover import savers
 from whynan.frameworks.jax.replay.builder import TraceBuilder
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.step import Part, Step
@@ -41,7 +41,7 @@ class Steps:
         if dropped:
             step.repeats = plan.updates
         if plan.weights:
-            step.save = functools.partial(save_state, computation)
+            step.savers = functools.partial(savers, computation)
         if not computation.has_symptom:
             step.refine = self._if_it_has_symptoms
         return step

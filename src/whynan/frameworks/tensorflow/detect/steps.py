@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from whynan import source
+from whynan.frameworks.keras import saving as keras_saving
 from whynan.frameworks.keras import scopes
-from whynan.frameworks.tensorflow import compat, kernels, recover
+from whynan.frameworks.tensorflow import compat, kernels
 from whynan.frameworks.tensorflow.detect.pipelines import Pipelines
 from whynan.frameworks.tensorflow.record import graphs
 from whynan.frameworks.tensorflow.record.recording import EagerCall, FunctionCall, Input, Recording, SessionRun
@@ -65,7 +66,7 @@ class Steps:
         step.location = step.location or source.here()
         step.signature = lambda: (step.location, frozenset(_fingerprint(recording)))
         if framework == KERAS.name:
-            step.save = recover.save_keras_model
+            step.savers = keras_saving.savers
         if any(op.type in streams.OPS for op in graphs.with_nested(recording.graph_ops())):
             step.passive_trace = build  # it leaves the dataset alone until the program has ended
             recording.keep_variables()

@@ -109,6 +109,7 @@ class Checks:
         self._ranks: weakref.WeakKeyDictionary[Any, Ranks | None] = weakref.WeakKeyDictionary()
         self._states: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.created_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
+        self.updates: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # that each has made
         self._was_sound = False
         self.saw_optimizer = False
 
@@ -230,9 +231,6 @@ class Checks:
             check.tape.batch_size,
         )
 
-    def optimizers(self) -> list[Optimizer]:
-        return [owner for owner in self._ranks if isinstance(owner, Optimizer)]
-
     def forget_weight_norms(self) -> None:
         self._weight_norms.clear()
 
@@ -259,6 +257,7 @@ class Checks:
                 if spoiled := [w for w, old, new in changes if math.isfinite(old) and not math.isfinite(new)]:
                     return spoiled
             self._weight_norms[owner] = after
+        self.updates[owner] = self.updates.get(owner, 0) + 1
         self._session.events.step_done(stats)
         return []
 

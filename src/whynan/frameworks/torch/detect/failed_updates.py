@@ -15,15 +15,15 @@ from torch.optim import Optimizer
 from whynan.frameworks.torch.detect.checks import GRADIENT, LOSS, STATE, STATISTIC, Check, Checks
 from whynan.frameworks.torch.detect.ranks import RankFinding, RankOrigins
 from whynan.frameworks.torch.detect.steps import Recording, Steps
+from whynan.frameworks.torch.record.loaders import Handed
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.sites import locations
 from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.recover.recovery import Recovery
-from whynan.frameworks.torch.recover.saving import save_state
 from whynan.frameworks.torch.tensors import has_nan, is_finite, is_readable, is_trainable
 from whynan.model.finding import Finding, Location
 from whynan.model.state import OtherState, State, WeightState
-from whynan.model.step import Action, Part, Step
+from whynan.model.step import Action, Part, Saver, Step
 from whynan.model.trace import Source, Trace
 from whynan.runtime.session import Session
 from whynan.source import here
@@ -46,6 +46,8 @@ class FailedUpdates:
         self._session, self._origins, self._checks, self._recovery = session, origins, checks, recovery
         self._rank_origins = RankOrigins(session)
         self.steps = steps
+        self.savers_of_keras: Callable[[], list[Saver]] = list
+        self.handed: Callable[[], list[Handed]] = list  # the batches that loaders have lately handed out
 
     def record(self, check: Check) -> Recording:
         """The checked step, with its losses, gradients and running statistics as symptoms."""
@@ -82,7 +84,8 @@ class FailedUpdates:
         if session.is_exempt:
             return Action.IGNORE
         state = State(weights, tuple(name for symptom, name in _LASTING.items() if symptom in check.symptoms))
-        step = self.describe(check, recording, optimizer, state=state, save=self._saver(check, optimizer))
+        step = self.describe(check, recording, optimizer, state=state)
+        step.savers = functools.partial(self._savers, check, recording, optimizer)
         step.is_alone = session.rank is None or check.ranks is not None
         if _writes_nan_again(check):
             step.non_finite = {*step.non_finite, "new state"}
@@ -158,12 +161,21 @@ class FailedUpdates:
             framework=step.framework,
         )
 
-    def _saver(self, check: Check, optimizer: Optimizer | None) -> Callable[[str], str | None] | None:
-        if optimizer is None or self.steps.framework != "torch" or (check.ranks and check.ranks.is_sharded):
-            return None
-        if self._session.rank:
-            return lambda path: None
-        return lambda path: save_state(path, check.tape, optimizer, self._checks.optimizers())
+    def _savers(self, check: Check, recording: Recording, optimizer: Optimizer | None) -> list[Saver]:
+        from whynan.frameworks.torch.recover import step_file, trainers
+        from whynan.frameworks.torch.recover.saving import SavedState
+
+        rank = self._session.rank
+        if check.ranks and check.ranks.is_sharded:
+            return []
+        if rank:
+            return [Saver("", 0, None)]
+        updates = self._checks.updates.get(optimizer, 0) if optimizer else self._session.steps
+        # A trainer's saver would wait for the other ranks.
+        by_trainer = (self.savers_of_keras() or trainers.savers()) if rank is None else []
+        savers = SavedState(check.tape, optimizer, updates, next(iter(by_trainer), None)).savers()
+        can_be_placed = rank is None and self.steps.framework == "torch"
+        return [*savers, step_file.saver(recording.failure, self.handed())] if can_be_placed else savers[:1]
 
     def _mend(
         self,
@@ -226,7 +238,8 @@ class FailedUpdates:
 
         recording = self.steps.record(tape, marks=tape.loss_marks(), weights=check.weights, **symptoms)
         step = self.describe(check, recording, optimizer, non_finite=("new state",), state=State(WeightState.SPOILED))
-        step.symptom, step.recover, step.save = NEW_WEIGHTS, recover, self._saver(check, optimizer)
+        step.symptom, step.recover = NEW_WEIGHTS, recover
+        step.savers = functools.partial(self._savers, check, recording, optimizer)
         step.signature = lambda: recording.failure.signature()
         session.events.update(step)
         self._checks.forget_weight_norms()

@@ -12,7 +12,7 @@ import os
 import sys
 import weakref
 from collections import UserDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -72,6 +72,8 @@ class Loaders:
         self._session, self._pid = session, os.getpid()
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self.recent: deque[Handed] = deque(maxlen=_RECENT_BATCHES)
+        # Under `whynan rerun`, it is given the dataset, the batch's number and its keys, and returns other keys.
+        self.choose_keys: Callable[[Any, int, Any], Any] | None = None
         for name, wrap in ((compat.NEXT_KEYS, self._next_keys), ("__next__", self._next_batch)):
             original = getattr(compat.LOADER_ITERATOR, name)
             wrapper = wrap(original)
@@ -83,6 +85,8 @@ class Loaders:
             keys = original(iterator)
             if not is_dynamo_compiling():
                 with self._session.guard("noting a batch's keys"):
+                    if self.choose_keys:
+                        keys = self.choose_keys(compat.dataset_of(iterator), compat.batches_asked_for(iterator), keys)
                     self._asked(iterator, keys)
             return keys
 
@@ -136,6 +140,12 @@ class Loaders:
             current.began_at = None
         self.recent.append(Handed(current, keys, current.samples, leaves, step, taken_by, []))
         current.samples += len(keys) if type(keys) is list else 1
+
+
+def signature_of(dataset: Any) -> str | None:
+    """Equal for a dataset and its counterpart in another run. It calls the program's Python. None for a stream."""
+    is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
+    return f"{type(dataset).__name__} of {len(dataset)}" if is_indexed else None
 
 
 def _mark(handed: Handed) -> None:

@@ -31,11 +31,12 @@ class Recorders:
         self._all: weakref.WeakSet[Recorder] = weakref.WeakSet()
         self.local = threading.local()
         self.active = True
+        self.kind = Recorder
 
     def current(self) -> Recorder:
         recorder = getattr(self.local, "recorder", None)
         if recorder is None:
-            recorder = self.local.recorder = Recorder(*self._parts)
+            recorder = self.local.recorder = self.kind(*self._parts)
             recorder.active = self.active
             self._all.add(recorder)
         return recorder

@@ -36,6 +36,7 @@ class ModelCalls:
     def __init__(self, recorders: Recorders, on_freed: Callable[[Model], None]) -> None:
         self._recorders, self._on_freed = recorders, on_freed
         self._models: dict[int, Model] = {}
+        self.is_on = True
 
     def model(self, module: torch.nn.Module) -> Model:
         model = self._models.get(id(module))
@@ -60,7 +61,7 @@ class ModelCalls:
             return run(*args, **kwargs)
         if model.is_offloaded(module):  # its ops would keep each weight that is streamed in
             return recorder.record_opaque(weakly(module), run, args, kwargs)
-        if recorder.sample:
+        if recorder.sample or not self.is_on:
             return run(*args, **kwargs)
         tier = model.tier(is_training(module))
         tier.calls_left -= 1
