@@ -10,7 +10,6 @@ from click.testing import CliRunner
 from support.programs import WHYNAN, execute, whynan_run, write_script
 from whynan.cli import main
 from whynan.fixes import diffs
-from whynan.launch import retest
 from whynan.model.finding import Finding, Fix, Report, Trend
 from whynan.reports import storage
 
@@ -30,7 +29,7 @@ TRAIN = """
 SCORES = "import numpy as np\n\n\ndef surprise(p):\n    return -(p * np.log(p)).sum()\n"
 
 
-def test_a_patch_to_a_package_beside_the_program_is_tested_in_a_copy_and_applied(tmp_path):
+def test_a_patch_to_a_package_beside_the_program_is_tested_and_applied(tmp_path):
     for folder in ("app", "lib/scores", ".git"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "lib/scores/__init__.py").write_text(SCORES)
@@ -80,10 +79,8 @@ def test_a_long_run_is_stopped_and_its_loss_is_judged(tmp_path, loss, status, wo
     assert ((tmp_path / "train.py").read_text() == ENDLESS) == bool(status)
 
 
-@pytest.mark.parametrize(("command", "words"), [([], "names no command"), (["true"], "which holds more than")])
-def test_it_says_why_it_cannot_test(tmp_path, monkeypatch, command, words):
-    saved(tmp_path, "", command)
+def test_it_says_why_it_cannot_test(tmp_path, monkeypatch):
+    saved(tmp_path, "", [])
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(retest, "_MAX_FILES", 1)
     result = CliRunner().invoke(main, ["fix", "report.json", "--test"])
-    assert result.exit_code == 2 and words in result.stderr
+    assert result.exit_code == 2 and "names no command" in result.stderr

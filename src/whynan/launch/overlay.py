@@ -101,10 +101,13 @@ class Overlay:
         if not keeps_contents:
             shutil.rmtree(copy, ignore_errors=True)  # the copies of files inside it
         elif os.path.isdir(real) and not os.path.islink(real):
-            shutil.copytree(real, copy, symlinks=True, dirs_exist_ok=True)
+            shutil.copytree(real, copy, symlinks=True, ignore=self._moved_in, dirs_exist_ok=True)
         else:
             shutil.copy2(real, copy, follow_symlinks=False)
         self._note(_MOVED, real)
+
+    def _moved_in(self, folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if self._states.get(os.path.join(folder, name)) == _MOVED]
 
     def _note(self, state: str, real: str) -> None:
         with self._journal.open("ab", buffering=0) as journal:

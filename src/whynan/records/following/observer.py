@@ -71,7 +71,7 @@ class Observer:
     def watching(self, running: Iterable[FrameType] = ()) -> Iterator[None]:
         """Watch the user's functions that the block calls, and those among the frames that are `running` already."""
         for frame in running:
-            frame.f_trace = frame.f_trace or self._on_call(frame, "call", None)
+            frame.f_trace = self._on_event if _has_users_statements(frame) else frame.f_trace
         tracer = sys.gettrace()
         with np.errstate(all="call", under="ignore", call=self._on_error):
             sys.settrace(self._on_call)
@@ -82,11 +82,7 @@ class Observer:
                 self._running.clear()
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """A comprehension or a lambda is not traced, as it belongs to the statement that holds it."""
-        code = frame.f_code
-        has_statements = code.co_name == "<module>" or not code.co_name.startswith("<")
-        is_wanted = has_statements and source.is_user_file(code.co_filename) and not self._is_paused()
-        return self._on_event if is_wanted else None
+        return self._on_event if _has_users_statements(frame) and not self._is_paused() else None
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if not self.has_time:
@@ -169,6 +165,13 @@ class Observer:
             if len(remembered) > limit:
                 remembered.popitem(last=False)
         return spoiled
+
+
+def _has_users_statements(frame: FrameType) -> bool:
+    """A comprehension or a lambda has none, as it belongs to the statement that holds it."""
+    code = frame.f_code
+    has_statements = code.co_name == "<module>" or not code.co_name.startswith("<")
+    return has_statements and source.is_user_file(code.co_filename)
 
 
 def _lookup(name: str, frame: FrameType) -> Any:

@@ -44,6 +44,11 @@ class Pass:
     samples: int = 0
     began_at: int | None = None  # the step of its first batch, until it is seen to be one for training
 
+    def find_dataset(self) -> Any:
+        """None if the program has dropped it. A list has no weak reference, and is only found through the iterator."""
+        iterator = self.iterator()
+        return self.dataset() if iterator is None else compat.dataset_of(iterator)
+
 
 class Mark(NamedTuple):
     """One element of each sample in a tensor."""

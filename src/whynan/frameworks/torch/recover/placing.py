@@ -50,7 +50,7 @@ class Placement:
     def _begin_try(self) -> None:
         self._waiting = {key: deque(calls) for key, calls in self._saved["calls"].items()}
         self._gives_tensors = self._tries > 0 or not self._saved["batches"]
-        self._is_loaded, self._is_exact = False, True
+        self._is_loaded, self._is_exact, self._has_given_all = False, True, True
 
     def _end_try(self) -> None:
         """An update has been made, so the step has come out finite."""
@@ -58,7 +58,7 @@ class Placement:
         self._tries += 1
         if self._is_a_test:  # a patch changes some calls, and only the batch must be the same
             has_all_data = not any(call["data"] or call["result"] is not None for call in left)
-            is_placed = self._is_loaded and (has_all_data or not self._gives_tensors)
+            is_placed = self._is_loaded and ((has_all_data and self._has_given_all) or not self._gives_tensors)
         else:
             is_placed = self._is_loaded and self._is_exact and not left
         self._session.report.placed = is_placed
@@ -107,8 +107,8 @@ class Placement:
         """The saved tensor if this try gives those. The program's own stays where it is the same."""
         if saved is None or _is_same(given, saved):
             return given
-        if not self._gives_tensors:
-            self._is_exact = False
+        if not self._gives_tensors or given.shape[1:] != saved.shape[1:]:  # the program may have read the shape
+            self._is_exact = self._has_given_all = False
             return given
         if not self._saved["batches"]:
             self._loaders.recent.clear()  # their keys are not those of this batch

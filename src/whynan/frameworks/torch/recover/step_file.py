@@ -138,7 +138,7 @@ def _batches(tape: Tape, behind: list[Call], handed: list[Handed]) -> dict[str, 
     found = {}
     for batches in by_pass.values():
         keys = [np.asarray(batch.keys) for batch in batches[-max(tape.backwards, 1) :]]
-        signature = signature_of(batches[-1].during.dataset())
+        signature = signature_of(batches[-1].during.find_dataset())
         if signature and all(array.dtype.kind in "iu" for array in keys):
             found[signature] = [array.tolist() for array in keys]
     return found

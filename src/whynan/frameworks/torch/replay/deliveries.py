@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import randomness
 from whynan.frameworks.torch.record.loaders import Handed, Mark
 from whynan.model.finding import Record
@@ -86,8 +85,7 @@ def _tells_apart(rows: Array) -> bool:
 
 class _Delivery(Delivery):
     def __init__(self, handed: Handed) -> None:
-        self._handed, iterator = handed, handed.during.iterator()
-        self.dataset = handed.during.dataset() if iterator is None else compat.dataset_of(iterator)
+        self._handed, self.dataset = handed, handed.during.find_dataset()
         self._is_batched = _length(handed.keys) is not None
         self._is_stream = IterableDataset in type(self.dataset).__mro__ or self._key(0) is None
 
