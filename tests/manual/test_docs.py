@@ -12,7 +12,7 @@ from support.inprocess import run_script
 from support.programs import ROOT, WHYNAN, execute, write_script
 from whynan.cli import main
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 for_pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -68,7 +68,7 @@ def test_the_readmes_commands_work_in_their_order(tmp_path):
     for words in commands(ROOT / "README.md"):
         words = [part for word in words for part in (launcher if word == "torchrun" else [word])]
         statuses.append(execute([WHYNAN, *words], tmp_path).status)
-    assert statuses == [3, 3, 0, 3, 0, 0, 0]  # the patch has cured the program by the time that torchrun runs it
+    assert statuses == [3, 3, 3, 0, 3, 0, 0, 0]  # the patch has cured the program by the time that torchrun runs it
 
 
 NUMPY_FIT = """

@@ -38,7 +38,6 @@ class Changes:
     numbers: dict[Op, tuple[float, float]] = field(default_factory=dict)  # a scalar operand, and its new value
     keywords: dict[Op, dict[str, Any]] = field(default_factory=dict)
     without_autocast: set[Op] = field(default_factory=set)
-    in_float32: set[Op] = field(default_factory=set)  # and whatever reads their results casts them back
     skipped: set[Op] = field(default_factory=set)
     files: dict[str, str] = field(default_factory=dict)  # the patched source, for Python that is run as a whole
     shifts: dict[int, Array] | None = None  # added to each weight, by its number; the gradients are then kept

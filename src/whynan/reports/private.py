@@ -97,8 +97,8 @@ def masked(item: T) -> T:
     result: Any = item
     if type(item) is str:
         result = mask(result)
-    elif isinstance(item, list):
-        result = list(map(masked, item))
+    elif type(item) in (list, tuple):
+        result = type(result)(map(masked, result))
     elif isinstance(item, dict):
         result = {key: masked(value) for key, value in item.items()}
     elif dataclasses.is_dataclass(item):

@@ -13,7 +13,7 @@ from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.dataflow import names
 from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.keras import compat as keras_compat
-from whynan.frameworks.keras import scopes
+from whynan.frameworks.keras import saving, scopes
 from whynan.model.step import Saver
 
 
@@ -72,8 +72,6 @@ def why_it_cannot_be_skipped(failed: Computation) -> str | None:
 
 
 def savers(failed: Computation) -> list[Saver]:
-    from whynan.frameworks.keras import saving
-
     size = sum(getattr(failed.before(index), "nbytes", 0) for index in failed.plan.replaces)
     return saving.savers() or [Saver("state.npz", size, functools.partial(_save_state, failed))]
 

@@ -113,7 +113,9 @@ class WrittenFiles:
         self._paths.append(path)
         if os.path.isfile(path):
             self._folder = self._folder or tempfile.mkdtemp(prefix="whynan-before-")
-            shutil.copyfile(path, os.path.join(self._folder, os.path.basename(path)))
+            name = os.path.basename(path)
+            is_taken = os.path.exists(os.path.join(self._folder, name))  # by a file of another folder
+            shutil.copyfile(path, os.path.join(self._folder, f"{len(self._paths)}-{name}" if is_taken else name))
 
     def describe(self) -> str | None:
         """A clause for the finding's state."""

@@ -109,7 +109,7 @@ def _computed_by(op: Operation) -> Graph | None:
     """The function whose results `op` hands on. AutoGraph puts a loop over a dataset in a scan that it then reduces."""
     while op.type in ("ReduceDataset", "TakeWhileDataset") and op.inputs[0].op.type in graphs.LOOPS:
         op = op.inputs[0].op
-    return graphs.function_attr(op, _BODIES[op.type]) if op.type in _BODIES else None
+    return graphs.called(op, _BODIES[op.type]) if op.type in _BODIES else None
 
 
 def _losses(graph: Graph, ops: Sequence[Operation], running: Container[str]) -> list[str]:
