@@ -87,6 +87,19 @@ PROGRAM = '''
             gc.collect()
             return not any(reference() for reference in references)
 
+    def resumes():
+        stopped, sound, resumed = (build(keras.layers.BatchNormalization()) for _ in range(3))
+        sound.set_weights(stopped.get_weights())
+        try:
+            with whynan.watch():
+                fit(stopped, spoiled)
+        except whynan.NonFiniteError as error:
+            resumed.optimizer.build(resumed.trainable_variables)
+            resumed.load_weights(error.finding.saved_state)
+        sound.fit(x[:24], x[:24, :1], batch_size=8, shuffle=False, verbose=0)
+        states = [[v.numpy().tobytes() for v in one.weights + one.optimizer.variables] for one in (sound, resumed)]
+        return states[0] == states[1]
+
     with whynan.watch():
         watched = train(x)
     half = keras.layers.Dense(4, dtype="mixed_float16")
@@ -108,6 +121,7 @@ PROGRAM = '''
         "statistics under a scaler": kept_finite(build(keras.layers.BatchNormalization(), optimizer=scaler())),
         "loss under a scaler": kept_finite(build(optimizer=scaler())),
         "freed": is_freed(),
+        "resumes": resumes(),
     }))
 '''
 
@@ -128,6 +142,7 @@ EXPECTED = {
     "statistics under a scaler": [["bad-input"], 3, True, True],
     "loss under a scaler": [["bad-input"], 5, False, True],
     "freed": True,
+    "resumes": True,
 }
 
 

@@ -40,9 +40,8 @@ class SavedState:
 
     def savers(self) -> list[Saver]:
         """The one to resume from, and the one that `whynan rerun` loads."""
-        optimizers = [holder for holder in self._holders.values() if isinstance(holder, Optimizer)]
-        models = [holder for holder in self._holders.values() if isinstance(holder, Module)]
-        held = [[model.state_dict() for model in models], [list(one.state.values()) for one in optimizers]]
+        states = [list(optimizer.state.values()) for optimizer in self._held(Optimizer)]
+        held = [[model.state_dict() for model in self._held(Module)], states]
         size = sum({id(tensor): tensor.nbytes for tensor in tensors_in(held) if has_storage(tensor)}.values())
         plain = Saver(STATE_FILE, size, functools.partial(self._as_before, self._write))
         if self._by_trainer is None:
@@ -50,10 +49,13 @@ class SavedState:
         write: Any = self._by_trainer.write
         return [Saver(self._by_trainer.name, size, functools.partial(self._as_before, write)), plain]
 
+    def _held(self, kind: type) -> list[Any]:
+        return [holder for holder in self._holders.values() if isinstance(holder, kind)]
+
     def _whole_models(self) -> list[Module]:
         """The models that the step called, or called a part of."""
         called = [unwrapped(model) for tape in (self._tape.previous, self._tape) if tape for model in tape.models()]
-        wholes = [*(holder for holder in self._holders.values() if isinstance(holder, Module)), *called]
+        wholes = [*self._held(Module), *called]
         owners = [next(whole for whole in wholes if any(part is model for part in whole.modules())) for model in called]
         return list({id(model): model for model in owners if model.state_dict()}.values())
 
@@ -66,7 +68,7 @@ class SavedState:
 
     def _write(self, path: str) -> str:
         own = [self._optimizer] if self._optimizer else []
-        others = [one for one in self._holders.values() if isinstance(one, Optimizer) and one is not self._optimizer]
+        others = [one for one in self._held(Optimizer) if one is not self._optimizer]
         owned = {id(weight) for model in self._models for weight in model.parameters()}
         named = {}
         for name, holder in self._holders.items():
@@ -78,7 +80,7 @@ class SavedState:
             "named": named,
             "kinds": {name: kind_of(self._holders[name]) for name in named},
             "needed": list(map(kind_of, self._models + own)),
-            "models": list(map(self._state_of, self._models)),
+            "models": list(map(self._state_of, dict.fromkeys([*self._models, *self._held(Module)]))),
             "optimizers": list(map(self._state_of, own + others)),
             "parameters": [weight.detach() for one in own for weight in parameters_of(one) if id(weight) not in owned],
             "random": torch.get_rng_state(),
