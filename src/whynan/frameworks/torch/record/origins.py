@@ -250,7 +250,7 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
     return compat.sparse_values(tensor.detach()) if is_sparse else tensor
 
 
-def _operands(call: Call, result: torch.Tensor) -> list[torch.Tensor]:
+def _operands(call: Call, result: torch.Tensor | None = None) -> list[torch.Tensor]:
     given = map(_values, tensors_in((call.args, call.kwargs)))
     return [tensor for tensor in given if _can_read(tensor) and tensor is not result]
 
@@ -266,20 +266,12 @@ def _has_finite_operands(call: Call, target: torch.Tensor) -> bool:
 
 def _is_new_memory(call: Call, result: torch.Tensor) -> bool:
     """Whether the call has filled the result. A view has not, nor has a tensor over an array or a mapped file."""
-    key = compat.storage_key(result)
-    is_view = any(compat.storage_key(other) == key for other in map(_values, _given(call)) if has_storage(other))
+    is_view = compat.storage_key(result) in map(compat.storage_key, _operands(call))
     return not is_view and result.untyped_storage().resizable()
 
 
-def _given(call: Call) -> list[torch.Tensor]:
-    return list(filter(is_readable, tensors_in((call.args, call.kwargs))))
-
-
 def _writes_to(tape: Tape, call: Call, base: torch.Tensor) -> bool:
-    target = call.args[0] if call.kind & kinds.WRITES and call.args else None
-    while id(target) in tape.bases:
-        target = tape.bases[id(target)]
-    return target is base
+    return bool(call.kind & kinds.WRITES and call.args) and tape.outside_base(call.args[0]) is base
 
 
 def _with_replaced(call: Call, old: torch.Tensor, new: Any) -> Call:

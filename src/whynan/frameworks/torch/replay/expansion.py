@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def _expand_calls(replay: Replay) -> None:
         def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:
             if call.kind & kinds.WHOLE:
                 tape = replay.tapes[0 if position < replay.earlier else -1]
-                return _Expansion(tape, call, player, is_exact=tape.step == replay.tape.step).run()
+                return _Expansion(tape, call, call.func, player, _is_exact=tape.step == replay.tape.step).run()
             is_needed = position < last and (call.outputs or not call.kind & kinds.BACKWARD)
             return player.invoke(position, call, args, kwargs) if is_needed else None
 
@@ -71,11 +72,14 @@ def _expand_calls(replay: Replay) -> None:
                 tape.calls[position] = call._replace(kind=kinds.ORDINARY)
 
 
+@dataclass
 class _Expansion:
-    def __init__(self, tape: Tape, call: Call, player: Player, is_exact: bool) -> None:
-        self._tape, self._call, self._player, self._is_exact = tape, call, player, is_exact
-        self._whole: ModelCall = call.func
-        self._renamed: dict[int, Any] = {}  # how the tape refers to a tensor of this run, or to its Made
+    _tape: Tape
+    _call: Call
+    _whole: ModelCall  # the call's function
+    _player: Player
+    _is_exact: bool
+    _renamed: dict[int, Any] = field(default_factory=dict)  # how the tape refers to a tensor of this run, or its Made
 
     def run(self) -> list[torch.Tensor]:
         whole, call = self._whole, self._call

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from typing import TYPE_CHECKING, Any
@@ -92,8 +93,7 @@ def _user_view(program: Program, lowering: Lowering) -> list[Stored]:
 
 def _encode(item: Any) -> Any:
     if isinstance(item, Ref):
-        fields = [item.slot, _encode(item.dtype), item.shape, item.stride, item.offset, item.conjugate, item.negative]
-        return {"tensor": fields}
+        return {"tensor": _encode(dataclasses.astuple(item))}
     if isinstance(item, list | tuple):
         return [_encode(part) for part in item]
     if isinstance(item, _CONSTANTS):
@@ -106,7 +106,7 @@ def _encode(item: Any) -> Any:
         return {"float": repr(item)}
     if item is None or isinstance(item, bool | int | float | str):
         return item
-    raise InputError(f"a capsule cannot hold an argument of type {type(item).__name__}")
+    raise InputError(f"a capsule cannot hold a custom kernel, or an argument of type {type(item).__name__}")
 
 
 def _decode(item: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from whynan.frameworks.torch import compat, tensors
 from whynan.frameworks.torch.record import kinds
-from whynan.frameworks.torch.record.tape import Call, Made, Tape, made_in, outside_tensors_of
+from whynan.frameworks.torch.record.tape import Call, Tape, made_in, outside_tensors_of
 from whynan.frameworks.torch.record.whole.buffers import ModelBuffers, held_by
 from whynan.frameworks.torch.record.whole.contents import Contents
 from whynan.frameworks.torch.record.whole.plan import CallPlan
@@ -162,10 +162,4 @@ def _written_by(calls: list[Call]) -> list[torch.Tensor]:
 
 
 def _writes_to_a_view_of_outside(tape: Tape, call: Call) -> bool:
-    item: Any
-    for item in made_in(_targets(call)):
-        while type(item) is Made:
-            item = tape.bases.get(id(item))
-        if item is not None:
-            return True
-    return False
+    return any(tape.outside_base(made) is not None for made in made_in(_targets(call)))
