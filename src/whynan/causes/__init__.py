@@ -63,8 +63,11 @@ def named(name: str) -> Cause:
 
 
 def reason_for(birth: Birth) -> Reason:
-    """The answer of the first rule that fits. Operands that cannot have given the result are put to none."""
-    names = CAUSES if birth.adds_up else ("unknown",)
+    """The answer of the first rule that fits. Operands that cannot have given the result are put to none.
+
+    Nor is a call whose inside cannot be seen: nothing is known of its mathematics.
+    """
+    names = CAUSES if birth.adds_up and "opaque" not in birth.op.attrs else ("unknown",)
     ranked = sorted(map(named, names), key=lambda cause: cause.rank)
     return next(reason for cause in ranked if cause.rule and (reason := cause.rule(birth)))
 

@@ -54,7 +54,9 @@ def behind_a_mask(draft: Draft, hidden: Value, description: str) -> Reason | Non
     back = draft.way_back()
     if back is None or draft.symptoms[0].kind == "loss":
         return None
-    hider = _hiding_op(hidden, draft.seen, draft.readers)
+    # A checkpoint computes the value again for the backward pass. The mask then reads the first one.
+    first = next(filter(draft.seen.taints.get, (back.forward or back).outputs), hidden)
+    hider = _hiding_op(hidden, draft.seen, draft.readers) or _hiding_op(first, draft.seen, draft.readers)
     if hider is None:
         return None
     before = [hider, *makers(ancestors(hider.operands, draft.seen.taints.__contains__))]

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 
 def rule(birth: Birth) -> Reason:
+    if "opaque" in birth.op.attrs:
+        return _inside_a_kernel(birth)
     why = f"{birth.op.name} gave {show(birth.result)} from finite operands, and whynan has no rule that says why."
     if not birth.adds_up:
         why = (
@@ -35,6 +37,20 @@ def rule(birth: Birth) -> Reason:
             "the kernel is faulty, or those were not the real operands, so they are not shown."
         )
     return Reason("unknown", birth.op.name, why)
+
+
+def _inside_a_kernel(birth: Birth) -> Reason:
+    """Say what went in and what came out. The memory that the kernel was given to fill is no input."""
+    op = birth.op
+    given = (birth.arrays[value] for value in op.operands if not (value.producer and value.producer.name == "empty"))
+    ranges = [f"{show(array.min())} to {show(array.max())}" for array in given if array.size]
+    why = f"{op.name} gave {show(birth.result)}, and whynan cannot see inside it."
+    if ranges:
+        why += f" Its inputs run from {', and from '.join(ranges)}."
+    if birth.exact is None:
+        return Reason("bad-input" if op.phase == "input" else "unknown", op.name, why)
+    why += f" In float64 it gives {show(birth.exact[0])} there, so {birth.value.dtype} is too narrow for a value in it."
+    return Reason("overflow", f"an overflow in {op.name}", why)
 
 
 def left_out(array: Array, born: Array) -> Reason:

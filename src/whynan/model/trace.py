@@ -51,7 +51,8 @@ class Op:
     `name` comes from `whynan.ops.table` where one fits, and is the framework's own otherwise. `inputs` are in
     mathematical order, such as numerator then divisor, and scalar operands are plain numbers. `attrs` may hold
     `axis` (softmax and reductions), `correction` (variances), `eps`, `iteration` (of the enclosing loop) and
-    `optimizer` (the name of the library optimizer that the op is part of).
+    `optimizer` (the name of the library optimizer that the op is part of). The key `opaque` marks a call whose inside
+    cannot be seen, such as a Triton kernel.
     """
 
     name: str

@@ -5,6 +5,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import BaseTorchFunctionMode, has_torch_function
+from torch.utils import checkpoint
 
 from whynan.frameworks.torch import compat
 
@@ -127,3 +128,22 @@ def test_a_loader_numbers_its_batches():
         assert (compat.batch_handed_out(iterator), compat.batches_asked_for(iterator)) == (0, ahead)
     assert compat.dataset_of(iterator) == range(40)
     assert not compat.has_dispatch_modes()
+
+
+def test_the_innermost_dispatch_mode_can_be_asked_for():
+    with compat.TorchDispatchMode() as mode:
+        assert compat.dispatch_mode() is mode
+    assert compat.dispatch_mode() is None
+
+
+def test_a_checkpoint_runs_its_function_between_two_steps_of_a_generator(monkeypatch):
+    events, original = [], getattr(checkpoint, compat.CHECKPOINT_STEPS)
+
+    def steps(*args, **kwargs):
+        events.append("before")
+        yield from original(*args, **kwargs)
+        events.append("after")
+
+    monkeypatch.setattr(checkpoint, compat.CHECKPOINT_STEPS, steps)
+    checkpoint.checkpoint(events.append, "inside", use_reentrant=False)
+    assert events == ["before", "inside", "after"]

@@ -14,10 +14,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils import checkpoint
 
 from whynan.frameworks.torch import compat, compiled
 from whynan.frameworks.torch.module_call import wrap_module_call
 from whynan.frameworks.torch.monitor import Monitor
+from whynan.frameworks.torch.record.checkpoints import marking
+from whynan.frameworks.torch.record.kernels import record_kernels
 from whynan.frameworks.torch.record.loaders import Loaders
 from whynan.frameworks.torch.record.loads import Loads
 from whynan.frameworks.torch.record.sites import site_of
@@ -53,6 +56,8 @@ class _TorchAdapter(Adapter):
         self._wrap(torch.utils, "swap_tensors", _swap_tensors)
         apply = vars(torch.autograd.Function)["apply"]
         self.patch(torch.autograd.Function, "apply", classmethod(_function_apply(monitor, apply)))
+        record_kernels(self, monitor.recorders)
+        self.wrap(checkpoint, compat.CHECKPOINT_STEPS, functools.partial(marking, monitor.recorders))
         for name in ("scale", "step", "update"):
             self._wrap(torch.amp.GradScaler, name, functools.partial(_through, getattr(monitor.scaling, name)))
         self.on_remove(register_module_parameter_registration_hook(self._on_parameter).remove)
@@ -108,7 +113,7 @@ def _function_apply(monitor: Monitor, descriptor: Any) -> Callable[..., Any]:
         if is_dynamo_compiling():
             return bound(*args, **kwargs)
         recorder = monitor.recorders.current()
-        if recorder.paused or not recorder.attached or compat.in_backward():
+        if not recorder.is_recording():
             return bound(*args, **kwargs)
         is_plumbing = cls.__module__.startswith(_WRAPPER_PACKAGES) or cls.__name__ == "BackwardHookFunction"
         return recorder.record_opaque(_pass_tensors_on if is_plumbing else bound, bound, args, kwargs)

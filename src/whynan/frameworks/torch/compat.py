@@ -12,11 +12,12 @@ import torch
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 __all__ = ["TorchDispatchMode"]
 
 MODULE_CALL = "_call_impl"  # the frame under `Module.__call__`, which calls the hooks and `forward`
+CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"  # in `torch.utils.checkpoint`
 LOSS_MODULE: type = torch.nn.modules.loss._Loss
 
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -26,10 +27,10 @@ foreach_norm: Callable[..., list[torch.Tensor]] = torch._foreach_norm
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled  # the public one costs ten times as much
 functions_unhooked = torch._C.DisableTorchFunction
 dispatch_modes_off = _disable_current_modes
+dispatch_mode = _get_current_dispatch_mode  # the innermost, or None
 _TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 HAS_CUDA: bool = torch.backends.cuda.is_built()
 under_functorch: Callable[[], bool] = torch._C._are_functorch_transforms_active
-_dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _mode_count = torch._C._len_torch_function_stack
 has_modes: Callable[[], int] = _mode_count
 has_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
@@ -38,13 +39,18 @@ _push_mode = torch._C._push_on_torch_function_stack
 _pop_mode = torch._C._pop_torch_function_stack
 
 
+def _pop_modes() -> list[TorchFunctionMode]:
+    """Empty the stack. The one at its bottom comes first."""
+    return [_pop_mode() for _ in range(_mode_count())][::-1]
+
+
 def add_mode(mode: TorchFunctionMode) -> None:
     """Put `mode` beneath the user's modes, whose `with` blocks pop whatever is on top."""
     if not _mode_count():
         _push_mode(mode)
         return
     remove_mode(mode)
-    others = [_pop_mode() for _ in range(_mode_count())][::-1]
+    others = _pop_modes()
     # The mode of `set_default_device` insists on the very bottom, unlike that of `with torch.device(...)`.
     others.insert(int(bool(others) and others[0] is _default_device()), mode)
     for other in others:
@@ -69,7 +75,7 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
     if _mode_at(count - 1) is mode:
         _pop_mode()
         return True
-    modes = [_pop_mode() for _ in range(_mode_count())][::-1]
+    modes = _pop_modes()
     for other in modes:
         if other is not mode:
             _push_mode(other)
@@ -79,15 +85,14 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
 @contextlib.contextmanager
 def function_modes_off() -> Iterator[None]:
     """Unlike `functions_unhooked`, it leaves tensor subclasses and the default device working."""
-    modes = [_pop_mode() for _ in range(_mode_count())][::-1]
+    modes = _pop_modes()
     try:
         for mode in modes:
             if isinstance(mode, DeviceContext):
                 _push_mode(mode)
         yield
     finally:
-        for _ in range(_mode_count()):
-            _pop_mode()
+        _pop_modes()
         for mode in modes:
             _push_mode(mode)
 
@@ -109,7 +114,7 @@ def is_transforming() -> bool:
         is_tracing()
         or under_functorch()
         or is_compiling()
-        or (_dispatch_mode_count() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)))
+        or (has_dispatch_modes() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)))
         or (HAS_CUDA and is_capturing())
     )
 

@@ -53,7 +53,7 @@ def _recorded(compiled: Callable[..., Any], eager: Any) -> Callable[..., Any]:
         recorder = watching.current()
         if recorder.session.busy:
             return eager(*args, **kwargs)
-        if recorder.paused or not recorder.attached or compat.in_backward():
+        if not recorder.is_recording():
             return compiled(*args, **kwargs)
         return recorder.record_opaque(replayed, compiled, args, kwargs, kinds.COMPILED)
 

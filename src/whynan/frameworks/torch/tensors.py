@@ -173,6 +173,14 @@ def window(
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
 
 
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole of its storage, or the tensor itself if it has none."""
+    if not has_storage(tensor):
+        return tensor.detach()
+    storage = tensor.untyped_storage()
+    return window(storage, tensor.dtype, 0, (storage.nbytes() // tensor.element_size(),), (1,))
+
+
 def tensors_in(item: Any, depth: int = MAX_DEPTH) -> Iterator[torch.Tensor]:
     if isinstance(item, torch.Tensor):
         yield item
@@ -182,6 +190,11 @@ def tensors_in(item: Any, depth: int = MAX_DEPTH) -> Iterator[torch.Tensor]:
                 yield part
             elif type(part) not in _NUMBERS:
                 yield from tensors_in(part, depth - 1)
+
+
+def in_memory(item: Any) -> list[torch.Tensor]:
+    """The tensors in `item` that are plain, and have strided memory of their own."""
+    return [t for t in tensors_in(item) if type(t) in PLAIN and has_storage(t) and not t.is_meta]
 
 
 def map_nested(

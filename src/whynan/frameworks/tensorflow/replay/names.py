@@ -86,6 +86,8 @@ def attrs(node: Node) -> dict[str, Any]:
         found["axis"] = -1
     elif node.type.startswith("FusedBatchNorm"):
         found["eps"] = node.attrs.get("epsilon")
+    if node.type in graphs.PYTHON:
+        found["opaque"] = True
     if node.iteration is not None:
         found["iteration"] = node.iteration
     return found

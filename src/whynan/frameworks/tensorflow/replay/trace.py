@@ -242,7 +242,9 @@ def _phases(nodes: list[Node], candidates: list[Candidate], asks_of_weights: boo
             phases[node] = "backward"
         elif node.site.by_optimizer or names.name(node) == "optimizer_update":
             phases[node] = "update"
-        elif node.site.preparing and all(_is_input(slot, phases) for slot in node.inputs):
+        elif (node.site.preparing or node.type in graphs.PYTHON) and all(
+            _is_input(slot, phases) for slot in node.inputs
+        ):
             phases[node] = "input"
         else:
             follows = any(phases.get(slot.node) in ("backward", "update") for slot in node.inputs if slot.node)

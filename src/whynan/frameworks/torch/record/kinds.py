@@ -21,7 +21,7 @@ ENABLES_GRAD = 1 << 12
 OPAQUE = 1 << 13  # runs Python that is not recorded, and is run again as a whole
 SWAPS_DATA = 1 << 14
 COLLECTIVE = 1 << 15
-SHARES_MEMORY = 1 << 16  # with a NumPy array
+SHARES_MEMORY = 1 << 16  # with a NumPy array, or with a kernel that is given its pointer
 RECEIVES = 1 << 17  # a collective that fills its first argument from other processes
 CLEARS = 1 << 18  # a `zero_grad`
 FUSED = 1 << 19  # an opaque call that takes another path under any function mode
@@ -29,33 +29,31 @@ WHOLE = 1 << 20  # a model's call, which is recorded op by op only after a trip
 ASSERTS = 1 << 21  # on a GPU, its kernel meets a NaN with an assert that ends the CUDA context
 COMPILED = 1 << 22  # an opaque call of `torch.compile`'s, whose source is what runs again
 PICKS = 1 << 23  # reads or writes only some elements of its first argument, however large that is
+LAUNCH = 1 << 24  # an opaque call of a Triton kernel, which puts its results into its arguments
+CHECKPOINT = 1 << 25  # opens an activation checkpoint, which the next call of the same function closes
 
-_FACTS = (
-    "size dim ndim shape dtype device layout numel nelement stride element_size data_ptr storage_offset names "
-    "requires_grad grad_fn grad_dtype retains_grad output_nr itemsize nbytes get_device untyped_storage storage "
-    "_typed_storage _version _base _cdata _backward_hooks _grad_fn _post_accumulate_grad_hooks ndimension has_names "
-    "__len__ __hash__ __repr__ __reduce_ex__ __dir__ __dlpack__ __dlpack_device__ __cuda_array_interface__ "
-    "_set_grad_enabled result_type share_memory_ record_stream register_post_accumulate_grad_hook _is_view "
-    "_has_compatible_shallow_copy_type _parse_to _record_function_enter_new _record_function_exit"
-)
-_VIEWS = (
-    "data detach view view_as reshape reshape_as flatten unflatten squeeze unsqueeze t T mT H mH transpose permute "
-    "movedim swapaxes expand expand_as narrow select __getitem__ split chunk unbind diagonal as_strided unfold "
-    "contiguous real imag view_as_real ravel"
-)
-_FILLS = "copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ constant_ kaiming_uniform_"
-_PICKS = (
-    "__getitem__ __setitem__ index_select gather take take_along_dim embedding index_put_ index_copy_ index_add_ "
-    "index_fill_ index_reduce_ scatter_ scatter_add_ scatter_reduce_ put_ fill_diagonal_"
-)
 _BY_NAME = {
-    IGNORED: _FACTS,
-    VIEW: _VIEWS,
-    OVERWRITES: _FILLS,
-    PICKS: _PICKS,
+    IGNORED: (
+        "size dim ndim shape dtype device layout numel nelement stride element_size storage_offset names requires_grad "
+        "grad_fn grad_dtype retains_grad output_nr itemsize nbytes get_device untyped_storage storage _typed_storage "
+        "_version _base _cdata _backward_hooks _grad_fn _post_accumulate_grad_hooks ndimension has_names __len__ "
+        "__hash__ __repr__ __reduce_ex__ __dir__ __dlpack__ __dlpack_device__ __cuda_array_interface__ "
+        "_set_grad_enabled result_type share_memory_ record_stream register_post_accumulate_grad_hook _is_view "
+        "_has_compatible_shallow_copy_type _parse_to _record_function_enter_new _record_function_exit"
+    ),
+    VIEW: (
+        "data detach view view_as reshape reshape_as flatten unflatten squeeze unsqueeze t T mT H mH transpose permute "
+        "movedim swapaxes expand expand_as narrow select __getitem__ split chunk unbind diagonal as_strided unfold "
+        "contiguous real imag view_as_real ravel"
+    ),
+    OVERWRITES: "copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ constant_ kaiming_uniform_",
+    PICKS: (
+        "__getitem__ __setitem__ index_select gather take take_along_dim embedding index_put_ index_copy_ index_add_ "
+        "index_fill_ index_reduce_ scatter_ scatter_add_ scatter_reduce_ put_ fill_diagonal_"
+    ),
     BACKWARD: "backward",
     READS_OUT: "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __format__ is_nonzero equal allclose",
-    SHARES_MEMORY: "numpy",
+    SHARES_MEMORY: "numpy data_ptr",
     NORMALIZES: "batch_norm instance_norm",
     ALLOCATES: "empty empty_like new_empty empty_strided new_empty_strided",
     ASSERTS: "binary_cross_entropy multinomial bernoulli",
@@ -63,7 +61,6 @@ _BY_NAME = {
     ENABLES_GRAD: "requires_grad_",
     LOSS: "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div",
 }
-_NAMES = {flag: frozenset(names.split()) for flag, names in _BY_NAME.items()}
 _RANDOM = re.compile(
     "rand|dropout|normal(?!ize)|uniform|bernoulli|nomial|poisson$|gumbel|rrelu|lstm|gru|rnn_|attention|exponential"
     "|cauchy|geometric|standard_gamma|dirichlet|fractional"
@@ -88,7 +85,7 @@ def classify(func: Any) -> int:
         return COLLECTIVE | (RECEIVES if re.search("all_reduce|gather|scatter|recv|broadcast|all_to_all", name) else 0)
     if name == "grad" and module == "torch.autograd":
         return BACKWARD
-    flags = sum(flag for flag, names in _NAMES.items() if name in names)
+    flags = sum(flag for flag, names in _BY_NAME.items() if name in names.split())
     if name.startswith("is_") and not flags:
         return IGNORED
     in_place = name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_", "detach_")

@@ -34,6 +34,11 @@ def generators(device: torch.device | None = None) -> list[Any]:
     return [torch.default_generator, torch.cuda.default_generators[index]]
 
 
+def default_generator(device: torch.device) -> Any:
+    """None on a device whose generator is not known."""
+    return next((generator for generator in generators(device) if generator.device.type == device.type), None)
+
+
 def save(args: Any, kwargs: dict[str, Any] | None) -> State:
     """The state that one op draws from. With no arguments, that of code that may draw on any device."""
     own = kwargs.get("generator") if kwargs else None

@@ -30,7 +30,7 @@ from whynan.source.stacks import caller_like
 _ADAPTERS = os.path.dirname(frameworks.__file__) + os.sep
 _OPAQUE = kinds.OPAQUE | kinds.RANDOM
 _WRITING = kinds.WRITES | kinds.NORMALIZES | kinds.SWAPS_DATA
-_BEFORE = _WRITING | kinds.RANDOM | kinds.ASSERTS
+_BEFORE = _WRITING | kinds.RANDOM | kinds.ASSERTS | kinds.SHARES_MEMORY
 _UNUSUAL_RESULT = kinds.VIEW | kinds.ALLOCATES
 _AFTER = kinds.BACKWARD | kinds.READS_OUT | kinds.LOSS | kinds.TESTS | kinds.ENABLES_GRAD | kinds.RECEIVES
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -81,6 +81,10 @@ class Recorder(TorchFunctionMode):
         was_on_stack = compat.remove_mode(self)
         self.attached &= not was_on_stack
         return was_on_stack
+
+    def is_recording(self) -> bool:
+        """Whether a call that is made now belongs on the tape."""
+        return self.attached and not (self.paused or compat.in_backward())
 
     def working(self, doing: str) -> _Working:
         """Guard whynan's own work, and keep it off the tape."""
@@ -140,6 +144,9 @@ class Recorder(TorchFunctionMode):
         if kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None):
             kind |= kinds.WRITES
         if kind & _BEFORE:
+            if kind == kinds.SHARES_MEMORY:  # `data_ptr`, which needs no place on the tape
+                self.tape.forget_if_blank(*args)
+                return run(*args)
             if kind & _WRITING:
                 listener.before_write(self, kind, args, kwargs, fresh)
             if kind & kinds.ASSERTS:

@@ -192,13 +192,13 @@ class Tape:
         self.calls.append(Call(func, kind, args, kwargs, None, site, None, True, (), random_state))
 
     def forget_if_blank(self, tensor: torch.Tensor) -> None:
-        """Count a tensor that was made from nothing as outside data, since it may now be filled through NumPy."""
+        """Count a tensor that was made from nothing as outside data, since NumPy or a kernel may now fill it."""
         made = self.pack(tensor)
         maker = next((call for call in self.calls[-32:] if call.outputs is made), None)
-        if maker and not any(isinstance(arg, Made | torch.Tensor) for arg in maker.args):
+        if maker and (maker.kind & kinds.ALLOCATES or not any(isinstance(a, Made | torch.Tensor) for a in maker.args)):
             del self.made[id(tensor)]
 
-    def outside_base(self, tensor: torch.Tensor) -> torch.Tensor | None:
+    def outside_base(self, tensor: torch.Tensor | Made[torch.Tensor]) -> torch.Tensor | None:
         """The outside tensor that `tensor` is, or is a view of."""
         item = self.pack(tensor)
         while type(item) is Made:

@@ -10,7 +10,7 @@ import torch
 
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record.tape import Tape
-from whynan.frameworks.torch.tensors import PLAIN, has_storage, is_trainable
+from whynan.frameworks.torch.tensors import in_memory, is_trainable
 
 _MAX_BYTES = 128 * 2**20  # on the host, for all the steps of a run
 
@@ -47,7 +47,7 @@ def _fits(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in PLAIN and has_storage(tensor) and not (tensor.is_meta or tensor.is_inference())
+    is_plain = bool(in_memory(tensor)) and not tensor.is_inference()
     return is_plain and 0 not in (tensor.stride() if tensor.numel() > 1 else ())  # an expanded one cannot be written
 
 

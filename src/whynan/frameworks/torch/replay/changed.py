@@ -22,7 +22,7 @@ from whynan.frameworks.torch.replay.player import Replay
 from whynan.frameworks.torch.replay.program import Ref
 from whynan.frameworks.torch.replay.sandbox import Sandbox
 from whynan.frameworks.torch.replay.trace import ProgramTrace, overwrite
-from whynan.frameworks.torch.tensors import PLAIN, has_storage, is_finite, is_readable, map_nested, tensors_in, to_numpy
+from whynan.frameworks.torch.tensors import in_memory, is_finite, is_readable, map_nested, to_numpy
 from whynan.model.trace import Trace, Value
 
 if TYPE_CHECKING:
@@ -111,26 +111,20 @@ def _makers(replay: Replay, edits: list[_Edit]) -> set[int]:
     They are known by the contents of their results. Reading an attribute, such as `.T`, does not count.
     """
     found: set[int] = set()
-    with replay.playing(Sandbox()) as player:
 
-        def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:
-            if call.kind & kinds.BACKWARD:
-                return None
-            result = player.invoke(position, call, args, kwargs)
-            with compat.dispatch_modes_off():
-                if _views_in(result, edits) and not isinstance(call.func, MethodWrapperType):
-                    found.add(position)
-            return result
+    def look(position: int, call: Call, arguments: Any, result: Any) -> None:
+        if _views_in(result, edits) and not isinstance(call.func, MethodWrapperType):
+            found.add(position)
 
-        player.play(invoke)
+    replay.look_at_forward_pass(look)
     return found
 
 
 def _views_in(result: Any, edits: list[_Edit]) -> list[tuple[torch.Tensor, Array]]:
     """The views of a result's tensors that hold an edit's old contents, each with the new ones."""
     found = []
-    for tensor in tensors_in(result):
-        if tensor.requires_grad or type(tensor) not in PLAIN or not has_storage(tensor):
+    for tensor in in_memory(result):
+        if tensor.requires_grad:
             continue
         for ref, before, after in edits:
             is_inside = tensor.untyped_storage().nbytes() >= ref.byte_range[1]

@@ -18,13 +18,14 @@ from whynan.frameworks.torch.record.snapshot import Snapshot
 from whynan.frameworks.torch.record.tape import Call, Mark, Tape
 from whynan.frameworks.torch.record.whole.plan import ModelCall
 from whynan.frameworks.torch.replay.expansion import expanded
+from whynan.frameworks.torch.replay.functions import functions_as_kernels
 from whynan.frameworks.torch.replay.phases import assign_phases
 from whynan.frameworks.torch.replay.player import Player, Replay
 from whynan.frameworks.torch.replay.sandbox import Capture, Context, Sandbox
 from whynan.frameworks.torch.replay.trace import ProgramTrace
 from whynan.frameworks.torch.tensors import (
-    PLAIN,
     has_storage,
+    in_memory,
     is_finite,
     is_out_of_memory,
     is_readable,
@@ -86,7 +87,7 @@ class Failure:
                 sandbox.restore()
 
     def _learn(self, tensor: torch.Tensor, role: Role, name: str | None) -> None:
-        if type(tensor) in PLAIN and has_storage(tensor):
+        if in_memory(tensor):
             self._known[compat.storage_key(tensor)] = role, name
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
@@ -114,10 +115,13 @@ class Failure:
         with signals_held(), self._before_the_update(capture, notes), replay.playing(capture) as player:
 
             def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:
-                capture.context = self._context(position, call)
-                return player.invoke(position, call, args, kwargs)
+                outer, capture.context = capture.context, self._context(position, call)
+                result = player.invoke(position, call, args, kwargs)
+                capture.context = outer  # a checkpoint makes its calls again inside the backward pass
+                return result
 
-            player.play(invoke)
+            with functions_as_kernels():
+                player.play(invoke)
             self._mark(capture, player)
             if self.update:
                 self._redo_update(capture, player, self.update, gradients)
@@ -225,20 +229,18 @@ class Failure:
         """The calls at which non-finite values enter the forward pass. It costs a small part of a diagnosis."""
         entries: list[Hashable] = []
         spoiled: set[int] = set()
-        with self.replay.playing(Sandbox()) as player:
 
-            def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:
-                if call.kind & kinds.BACKWARD:
-                    return None
-                result = player.invoke(position, call, args, kwargs)
-                with compat.dispatch_modes_off():
-                    bad = [t for t in tensors_in(result) if is_readable(t) and not is_finite(t)]
-                    given = [t for t in tensors_in((args, kwargs)) if bad and is_readable(t) and not is_finite(t)]
-                if bad and not call.kind & kinds.VIEW:
-                    if not given or not all(id(tensor) in spoiled for tensor in given):
-                        entries.append((locations(call.site), bool(given)))
-                    spoiled.update(map(id, bad))
-                return result
+        def look(position: int, call: Call, arguments: Any, result: Any) -> None:
+            if not call.kind & kinds.VIEW and (bad := _non_finite(result)):
+                given = _non_finite(arguments)
+                if not given or not given <= spoiled:
+                    entries.append((locations(call.site), bool(given)))
+                spoiled.update(bad)
 
-            player.play(invoke)
+        self.replay.look_at_forward_pass(look)
         return frozenset(entries)
+
+
+def _non_finite(item: Any) -> set[int]:
+    """The ids of those of its tensors that are not finite."""
+    return {id(tensor) for tensor in tensors_in(item) if is_readable(tensor) and not is_finite(tensor)}

@@ -30,7 +30,7 @@ def _note_deaths(stages: list[Stage]) -> list[Stage]:
     last_use: dict[int, Stage] = {}
     for stage in stages:
         instruction = stage.instruction
-        for ref in refs_in([instruction.args, list(instruction.kwargs.values()), instruction.results]):
+        for ref in refs_in([instruction.args, instruction.kwargs, instruction.results]):
             last_use[ref.slot] = stage
     for slot, stage in last_use.items():
         stage.dead.append(slot)
@@ -46,7 +46,7 @@ class Lowering:
         self.refs: dict[Value, Ref] = {}
         self._inputs = program.inputs
         self._slots: dict[int, _Slot] = {}
-        self._lowered: dict[Instruction, Op] = {}
+        self._lowered: dict[Instruction | None, Op] = {}
         for instruction in program.instructions:
             self.stages.append(Stage(instruction))
             self._lower(self.stages[-1])
@@ -79,7 +79,7 @@ class Lowering:
             given = self._inputs.get(results[0].slot) if results else None
             if given and given.source.role in ("weight", "buffer"):
                 op.attrs["sets"] = given.source.name
-            op.forward = self._lowered.get(instruction.forward) if instruction.forward else None
+            op.forward = self._lowered.get(instruction.forward)
             self.instructions[op], self._lowered[instruction] = instruction, op
 
     def _emit(self, name: str, inputs: list[Value | float], outputs: list[Value], at: Instruction) -> Op:

@@ -21,9 +21,19 @@ from whynan.frameworks.torch.replay.failure import Recall
 from whynan.frameworks.torch.replay.modes import plain_pytorch
 from whynan.frameworks.torch.replay.phases import assign_phases
 from whynan.frameworks.torch.replay.player import Player, Replay
+from whynan.frameworks.torch.replay.program import is_opaque
 from whynan.frameworks.torch.replay.sandbox import Capture, Context, is_random
 from whynan.frameworks.torch.replay.trace import ProgramTrace
-from whynan.frameworks.torch.tensors import PLAIN, has_nan, has_storage, has_weights, is_finite, is_float, map_nested
+from whynan.frameworks.torch.tensors import (
+    PLAIN,
+    has_nan,
+    has_storage,
+    has_weights,
+    in_memory,
+    is_finite,
+    is_float,
+    map_nested,
+)
 from whynan.model.trace import ReplayError, Source
 from whynan.runtime.signals import signals_held
 
@@ -41,7 +51,7 @@ class _ReadOnly(Capture):
             raise ReplayError("it writes to one of the program's tensors")
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func.namespace not in ("aten", "prim", "prims") or is_random(func):
+        if is_opaque(func) or is_random(func):
             raise ReplayError("it draws random numbers, or is the program's own op")
         return super().execute(func, args, kwargs)
 
@@ -96,6 +106,8 @@ class PassiveStep:
             part.calls = self._preparation(self.tape.previous)
             self._before_models += len(part.calls)
         for call in self.tape.calls:
+            if call.kind & kinds.LAUNCH and not self._is_in_model(call):  # the ops after it would read an empty tensor
+                raise ReplayError("it needs a Triton kernel, which is not run again while the program goes on")
             if self._is_in_model(call) or not _is_inert(call):
                 self._take_results(call)
                 if self._is_in_model(call):
@@ -184,8 +196,7 @@ def _is_inert(call: Call) -> bool:
 
 
 def _affordable(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    is_plain = tensor is not None and type(tensor) in PLAIN and has_storage(tensor) and not tensor.is_meta
-    return tensor if tensor is not None and is_plain and tensor.numel() <= MAX_PASSIVE_ELEMENTS else None
+    return next((plain for plain in in_memory(tensor) if plain.numel() <= MAX_PASSIVE_ELEMENTS), None)
 
 
 def _rows_with_nan(tensor: torch.Tensor) -> list[bool]:

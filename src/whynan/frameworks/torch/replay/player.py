@@ -5,21 +5,24 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.parallel.wrappers import unwrapped
 from whynan.frameworks.torch.record import kinds, randomness
 from whynan.frameworks.torch.record.borrowing import WeakMethod, WeakModule
 from whynan.frameworks.torch.record.tape import Call, Made, ReachedUpdate, Tape, made_in
-from whynan.frameworks.torch.replay.modes import plain_pytorch
+from whynan.frameworks.torch.replay.modes import autocasting, plain_pytorch
 from whynan.frameworks.torch.replay.sandbox import Sandbox, WithStandIns
 from whynan.frameworks.torch.tensors import (
     PLAIN,
     has_graph,
     has_storage,
+    in_memory,
     is_finite,
     is_readable,
     is_trainable,
@@ -30,6 +33,8 @@ from whynan.frameworks.torch.tensors import (
 from whynan.model.trace import ReplayError
 from whynan.runtime import python_state
 from whynan.runtime.guard import belongs_to_program
+
+_Invoke = Callable[[int, Call, Any, Any], Any]
 
 
 class _Missing(Exception):
@@ -99,6 +104,20 @@ class Replay:
                 for weight, gradient in gradients:
                     weight.grad = gradient
 
+    def look_at_forward_pass(self, look: _Invoke) -> None:
+        """Make all calls but the backward passes. After each, call `look(position, call, arguments, result)`."""
+        with self.playing(Sandbox()) as player:
+
+            def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:
+                if call.kind & kinds.BACKWARD:
+                    return None
+                result = player.invoke(position, call, args, kwargs)
+                with compat.dispatch_modes_off():
+                    look(position, call, (args, kwargs), result)
+                return result
+
+            player.play(invoke)
+
     @contextlib.contextmanager
     def _python_preserved(self, roots: list[torch.nn.Module]) -> Iterator[None]:
         """Compiled code, custom Functions and hooks are the program's own Python, and run again."""
@@ -112,7 +131,7 @@ class Replay:
                 reached += [arg for arg in call.args if callable(arg) and type(arg) is not Made]
         # Setting `.data` is no op, so the sandbox does not see it.
         held = [tensor for root in roots if reached for tensor in (*root.parameters(), *root.buffers())]
-        memory = [(tensor, tensor.data) for tensor in held if type(tensor) in PLAIN and has_storage(tensor)]
+        memory = [(tensor, tensor.data) for tensor in in_memory(held)]
         try:
             with python_state.preserved(reached, (torch.Tensor,)):
                 yield
@@ -147,14 +166,19 @@ class Player:
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.errors: list[tuple[Call, Exception]] = []
 
-    def play(self, invoke: Callable[[int, Call, Any, Any], Any] | None = None) -> None:
+    def play(self, invoke: _Invoke | None = None) -> None:
         """Make every call. `invoke(position, call, args, kwargs)` may stand in for `self.invoke`."""
-        for position, call in enumerate(self._replay.calls):
+        self._play(enumerate(self._replay.calls), invoke or self.invoke)
+
+    def _play(self, calls: Iterator[tuple[int, Call]], invoke: _Invoke) -> None:
+        for position, call in calls:
+            if call.kind & kinds.CHECKPOINT:
+                self._play_checkpoint(call, calls, invoke)
             if call.kind & (kinds.READS_OUT | kinds.COLLECTIVE):
                 continue
             try:
                 args, kwargs = self.resolve((call.args, call.kwargs or {}))
-                result = (invoke or self.invoke)(position, call, args, kwargs)
+                result = invoke(position, call, args, kwargs)
             except (_Missing, ReachedUpdate):
                 continue
             except Exception as error:
@@ -169,16 +193,26 @@ class Player:
             for made in self._replay.uses[position]:
                 self._drop(made, position)
 
+    def _play_checkpoint(self, opening: Call, calls: Iterator[tuple[int, Call]], invoke: _Invoke) -> None:
+        """Make the calls up to the checkpoint's end now, and again when the backward pass asks for their results."""
+        inside, inputs = list(takewhile(lambda entry: entry[1].func is not opening.func, calls)), self._results
+
+        def run() -> dict[int, torch.Tensor]:
+            outer, self._results = self._results, dict(inputs)
+            self._play(iter(inside), invoke)
+            results, self._results = self._results, outer
+            return results
+
+        with torch.enable_grad(), set_checkpoint_early_stop(False):  # it stops by an error, which `_play` would keep
+            self._results = checkpoint(run, use_reentrant=False)
+
     def _drop(self, made: Made[torch.Tensor], position: int) -> None:
         may_be_reached = position < max(self._replay.earlier, self._replay.last_opaque) and made() is not None
         if self._replay.last_use[id(made)] == position and not may_be_reached:
             self._results.pop(id(made), None)
 
     def invoke(self, position: int, call: Call, args: Any, kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(call.grad_enabled))
-            for device, dtype in call.autocast:
-                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        with torch.set_grad_enabled(call.grad_enabled), autocasting(call.autocast), contextlib.ExitStack() as stack:
             if call.random_state:
                 stack.enter_context(randomness.rewound(call.random_state))
             if call.kind & kinds.OPAQUE and not call.kind & kinds.FUSED:

@@ -1,4 +1,4 @@
-"""A step as a flat list of ATen ops on numbered storages. It needs none of the user's code to run."""
+"""A step as a flat list of ATen ops on numbered storages. Of the user's code it needs only the kernels."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from whynan.frameworks.torch import compat
+from whynan.frameworks.torch.record.kernels import Kernel
+from whynan.frameworks.torch.tensors import map_nested
 from whynan.model.finding import Location, Phase
 from whynan.model.trace import Source, SymptomKind
 from whynan.ops.vocabulary import names
 
-_SEQUENCES = (list, tuple)
 _UPDATES_STATISTICS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_impl_index")
 _DOES_NOT_READ = names(
     "copy_ fill_ zero_ uniform_ normal_ bernoulli_ random_ exponential_ empty_like zeros_like ones_like full_like "
@@ -46,7 +47,7 @@ class Ref:
 
 @dataclass(eq=False)
 class Instruction:
-    op: Any  # an OpOverload; None marks a symptom in `args[0]`
+    op: Any  # an OpOverload or a Kernel; None marks a symptom in `args[0]`
     args: list[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: list[Ref | None] = field(default_factory=list)  # for each returned tensor, unless it is an argument
@@ -71,7 +72,7 @@ class Instruction:
         """The tensors whose values matter, which leaves out those that only give a shape or take the result."""
         if self.op is None:
             return list(self.args)
-        outs = _out_arguments(self.op)
+        outs = () if is_opaque(self.op) else _out_arguments(self.op)
         args = self.args[1:] if op_name(self.op) in _DOES_NOT_READ else self.args
         return refs_in([args, [value for name, value in self.kwargs.items() if name not in outs]])
 
@@ -102,7 +103,7 @@ class Program:
             made = [*instruction.writes, *filter(None, instruction.results)]
             if instruction.op is None or id(instruction) in forwards or any(ref.slot in needed for ref in made):
                 kept.append(instruction)
-                for ref in refs_in([instruction.args, list(instruction.kwargs.values())]):
+                for ref in refs_in([instruction.args, instruction.kwargs]):
                     needed.add(ref.slot)
                     if ref.slot in self.inputs and ref.stride is not None:
                         ranges.setdefault(ref.slot, []).append(ref.byte_range)
@@ -117,18 +118,28 @@ class Program:
 
 
 def refs_in(item: Any) -> list[Ref]:
-    found = []
-    for part in item if isinstance(item, _SEQUENCES) else (item,):
-        if type(part) is Ref:
-            found.append(part)
-        elif isinstance(part, _SEQUENCES):
-            found += refs_in(part)
+    found: list[Ref] = []
+    map_nested(item, Ref, found.append)
     return found
 
 
-@functools.cache
 def op_name(op: Any) -> str:
-    return compat.schema(op).name.partition("::")[2]
+    return op.name if type(op) is Kernel else _name_in_schema(op)
+
+
+def is_opaque(op: Any) -> bool:
+    """Whether it is a `Kernel`, or an operator that an extension or the program has registered."""
+    return getattr(op, "namespace", None) not in ("aten", "prim", "prims")
+
+
+def allocates(op: Any) -> bool:
+    """Whether its result is memory that nothing has written."""
+    return op_name(op).startswith(("empty", "new_empty"))
+
+
+@functools.cache
+def _name_in_schema(op: Any) -> str:
+    return compat.schema(op).name.removeprefix("aten::")
 
 
 @functools.cache

@@ -2,27 +2,54 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.parallel.collectives import act_alone
 from whynan.frameworks.torch.record import randomness
+from whynan.frameworks.torch.record.kernels import Kernel
+from whynan.frameworks.torch.record.recorder import autocast_state
 from whynan.frameworks.torch.record.sites import SHARDING, locations, running_module, site_of
-from whynan.frameworks.torch.replay.program import Input, Instruction, Program, Ref, op_name, written_arguments
-from whynan.frameworks.torch.tensors import PLAIN, has_storage, is_finite, is_float, map_nested, tensors_in, window
+from whynan.frameworks.torch.replay.modes import autocasting
+from whynan.frameworks.torch.replay.program import (
+    Input,
+    Instruction,
+    Program,
+    Ref,
+    allocates,
+    is_opaque,
+    op_name,
+    written_arguments,
+)
+from whynan.frameworks.torch.replay.raw_writes import UNWRITTEN_BYTE, checksum, have_changed
+from whynan.frameworks.torch.tensors import (
+    PLAIN,
+    flat,
+    has_storage,
+    in_memory,
+    is_finite,
+    is_float,
+    map_nested,
+    tensors_in,
+)
 from whynan.model.finding import Location
 from whynan.model.trace import ReplayError, Source, SymptomKind
 
 # Picking a batch out of a dataset. The batch is then taken as the input, so that the dataset is not carried along.
 _GATHERS = frozenset({"index", "index_select", "stack", "cat", "clone"})
+
+_Write = tuple[torch.Tensor, torch.Tensor]  # a tensor, and what its storage held before
 
 
 def _key(tensor: torch.Tensor) -> int:
@@ -34,11 +61,8 @@ def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags or "Generator" in str(compat.schema(op))
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    if not has_storage(tensor):
-        return tensor.detach()
-    storage = tensor.untyped_storage()
-    return window(storage, tensor.dtype, 0, (storage.nbytes() // tensor.element_size(),), (1,))
+def _keys(item: Any) -> set[int]:
+    return set(map(_key, tensors_in(item)))
 
 
 class Sandbox(compat.TorchDispatchMode):
@@ -57,12 +81,11 @@ class Sandbox(compat.TorchDispatchMode):
         """Copy a tensor that is about to be written to, so that `restore` can put it back."""
         key = _key(tensor)
         if key not in self._own and key not in self._saved:
-            flat = _flat(tensor)
-            self._saved[key] = flat, flat.clone()
+            self._saved[key] = flat(tensor), flat(tensor).clone()
 
     def restore(self) -> None:
-        for flat, saved in self._saved.values():
-            flat.copy_(saved)
+        for memory, saved in self._saved.values():
+            memory.copy_(saved)
         self._saved.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,11 +105,24 @@ class Sandbox(compat.TorchDispatchMode):
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        given = set(map(_key, tensors_in((args, kwargs) if kwargs else args)))
+        given = _keys((args, kwargs))
         for tensor in tensors_in(result):
             if (key := _key(tensor)) not in given:
                 self._own[key] = StorageWeakRef(tensor.untyped_storage()) if has_storage(tensor) else tensor
         return result
+
+    def call_kernel(self, kernel: Kernel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[_Write]]:
+        """Returns the result, and the arguments that the kernel changed. Nothing says in advance which they are."""
+        with compat.dispatch_modes_off():
+            copies = [(tensor, flat(tensor).clone()) for tensor in in_memory((args, kwargs))]
+        with compat.dispatch_modes_off() if kernel.launch else contextlib.nullcontext():
+            result = kernel.run(*args, **kwargs)
+        with compat.dispatch_modes_off():
+            writes = [(tensor, before) for tensor, before in copies if checksum(tensor) != checksum(before)]
+            for tensor, before in writes:
+                if not self.has_made(tensor):
+                    self._saved.setdefault(_key(tensor), (flat(tensor), before))
+        return result, writes
 
 
 @dataclass
@@ -114,12 +150,14 @@ class Capture(Sandbox):
         self.outside_model: set[Instruction] = set()
         self._describe = describe
         self._slots: dict[int, int] = {}
-        self._slot_count = 0
+        self._slot_numbers = itertools.count()
         self._pins: list[object] = []
         self._written: set[int] = set()
         self._literals: set[int] = set()
         self._by_sequence_number: dict[int, Instruction] = {}
         self._next_number = compat.next_sequence_number()
+        self._checksums: dict[int, int] = {}
+        self._raw_writes = [False]  # whether one has been found: outside any kernel, then in each that is running
 
     def mark(self, kind: SymptomKind, tensor: torch.Tensor, name: str | None = None) -> None:
         with compat.functions_unhooked(), compat.dispatch_modes_off():
@@ -127,13 +165,53 @@ class Capture(Sandbox):
             self.program.instructions.append(Instruction(None, [self._ref(tensor)], symptom=kind, name=name))
 
     def note_shapes(self, weights: list[torch.Tensor]) -> None:
-        for weight in weights:
-            if type(weight) in PLAIN and has_storage(weight) and self._slots.get(_key(weight)) in self.program.inputs:
+        for weight in in_memory(weights):
+            if self._slots.get(_key(weight)) in self.program.inputs:
                 ref = self._ref(weight)
                 self.program.inputs[ref.slot].whole = ref
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        instruction = self._describe_op(func, args, kwargs)
+        if in_kernel := len(self._raw_writes) > 1:
+            self._look_for_raw_writes((args, kwargs))
+        result = self._record_op(func, args, kwargs)
+        # The last replay may have left a kernel's result in this memory, and then its write would not show.
+        if allocates(func) and has_storage(result):
+            flat(result).view(torch.uint8).fill_(UNWRITTEN_BYTE)
+        if in_kernel:
+            have_changed((written_arguments(func, args, kwargs), result), self._checksums)
+        return result
+
+    def call_kernel(self, kernel: Kernel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[_Write]]:
+        """Write down the ops inside the call. If they do not account for its results, write down the call instead."""
+        given = args, kwargs
+        if any(type(tensor) not in PLAIN for tensor in tensors_in(given)):  # a subclass may have no memory of its own
+            return super().call_kernel(kernel, *given)
+        with compat.dispatch_modes_off():
+            instruction = self._describe_op(kernel._replace(run=autocasting(autocast_state())(kernel.run)))
+            instruction.args, instruction.kwargs = map_nested(given, torch.Tensor, self._ref)
+            if not kernel.launch:
+                self._save_random_state(instruction, *given)
+            self._look_for_raw_writes(given)
+        ops, slots = len(self.program.instructions), dict(self._slots)
+        self._raw_writes.append(False)
+        result, writes = super().call_kernel(kernel, *given)
+        with compat.dispatch_modes_off():
+            self._look_for_raw_writes((given, result))
+            if self._raw_writes.pop():
+                del self.program.instructions[ops:]
+                self._slots = slots
+                instruction.writes = []
+                for tensor, before in writes:
+                    instruction.writes.append(ref := self._ref(tensor))
+                    self._copy_input_before_write(ref.slot, before)
+                self._add(instruction, result, _keys(given))
+        return result, writes
+
+    def _look_for_raw_writes(self, item: Any) -> None:
+        self._raw_writes[-1] |= have_changed(item, self._checksums)
+
+    def _record_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        instruction = self._describe_op(func)
         if draws := is_random(func):
             self._save_random_state(instruction, args, kwargs)
         written = list(tensors_in(written_arguments(func, args, kwargs)))
@@ -141,10 +219,10 @@ class Capture(Sandbox):
         for tensor in written:
             self._copy_input_before_write(self._ref(tensor).slot)
         kwargs_before = map_nested(kwargs, torch.Tensor, self._ref) if grown else None
-        given = set(map(_key, tensors_in((args, kwargs) if kwargs else args))).difference(map(_key, grown))
+        given = _keys((args, kwargs)) - _keys(grown)
         result = super().execute(func, args, kwargs)
         outputs = list(tensors_in(result))
-        if not written and all(_key(tensor) in given for tensor in outputs):
+        if not written and _keys(outputs) <= given:
             if op_name(func) == "lift_fresh" and outputs[0].numel() == 1:
                 self._literals.add(_key(outputs[0]))
                 self._pins.append(outputs[0])
@@ -158,22 +236,28 @@ class Capture(Sandbox):
             )
         if source := self._gathered_from(instruction, outputs):
             instruction.op = None
-            self.program.inputs[self._new_slot(outputs[0])] = Input(_flat(outputs[0]), source)
-            return result
-        for tensor in outputs:
+            self.program.inputs[self._new_slot(outputs[0])] = Input(flat(outputs[0]), source)
+        else:
+            self._add(instruction, outputs, given)
+        return result
+
+    def _add(self, instruction: Instruction, result: Any, given: set[int]) -> None:
+        """Append an instruction. Each tensor of its result gets a slot, unless its storage is among the `given`."""
+        for tensor in tensors_in(result):
             is_new = _key(tensor) not in given
             if is_new:
                 self._new_slot(tensor)
                 given.add(_key(tensor))
             instruction.results.append(self._ref(tensor) if is_new else None)
         self.program.instructions.append(instruction)
-        return result
 
-    def _describe_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Instruction:
+    def _describe_op(self, func: Any) -> Instruction:
         context, node = self.context, compat.running_node()
         own_line, library = locations(site_of(sys._getframe(1)))
         instruction = Instruction(func, [], module=context.module, step=context.step, attrs=dict(context.attrs))
         instruction.location = own_line or context.location
+        if is_opaque(func):
+            instruction.attrs["opaque"] = True
         if self.has_guessed:
             instruction.attrs["guessed"] = True
         instruction.library = library if own_line or library else context.library
@@ -185,7 +269,7 @@ class Capture(Sandbox):
                 instruction.module = forward.module
                 if own_line is None:
                     instruction.location, instruction.library = forward.location, library or forward.library
-                if forward.op is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
+                if forward.op is not None and not (is_opaque(func) or isinstance(node, BackwardCFunction)):
                     instruction.forward = forward
         elif context.runs_modules:
             instruction.module = self._path_of(running_module(sys._getframe(1))) or context.module
@@ -199,9 +283,8 @@ class Capture(Sandbox):
 
     def _save_random_state(self, instruction: Instruction, args: Any, kwargs: dict[str, Any]) -> None:
         device = next((t.device for t in tensors_in(args)), None) or kwargs.get("device") or torch.device("cpu")
-        generators = [g for g in randomness.generators(device) if g.device.type == device.type]
         own = [given for given in (*args, *kwargs.values()) if isinstance(given, torch.Generator)]
-        generator = next(iter(own + generators), None)
+        generator = own[0] if own else randomness.default_generator(device)
         if generator is not None:
             instruction.random_state, instruction.device = generator.get_state(), str(device)
 
@@ -216,14 +299,14 @@ class Capture(Sandbox):
         spoiled = is_float(outputs[0]) and not is_finite(outputs[0])
         return next((s for s in sources if spoiled and (s.origin or s.set_at)), Source("data"))
 
-    def _copy_input_before_write(self, slot: int) -> None:
-        if slot in self.program.inputs and slot not in self._written:
-            self.program.inputs[slot].tensor = self.program.inputs[slot].tensor.clone()
+    def _copy_input_before_write(self, slot: int, before: torch.Tensor | None = None) -> None:
+        """`before` is the copy, if the write has happened already."""
+        if slot not in self._written and (given := self.program.inputs.get(slot)):
+            given.tensor = given.tensor.clone() if before is None else before
         self._written.add(slot)
 
     def _new_slot(self, tensor: torch.Tensor) -> int:
-        self._slots[_key(tensor)] = slot = self._slot_count
-        self._slot_count += 1
+        self._slots[_key(tensor)] = slot = next(self._slot_numbers)
         return slot
 
     def _ref(self, tensor: torch.Tensor) -> Ref:
@@ -233,7 +316,7 @@ class Capture(Sandbox):
             slot = self._new_slot(tensor)
             self._pins.append(tensor)
             source, unwritten = (Source("constant"), False) if key in self._literals else self._describe(tensor)
-            self.program.inputs[slot] = Input(_flat(tensor), source, unwritten=unwritten)
+            self.program.inputs[slot] = Input(flat(tensor), source, unwritten=unwritten)
             if key in self._saved:  # it was rewound, and will be put back when the replay ends
                 self._copy_input_before_write(slot)
                 self._written.discard(slot)

@@ -1,18 +1,20 @@
-"""The Trace of a PyTorch step: it runs a flat program, with no autograd and none of the user's code."""
+"""The Trace of a PyTorch step: it runs a flat program, with no autograd and no code of the user's but kernels."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from whynan.analysis.runs import survey
+from whynan.analysis.runs import collect, survey
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import randomness
 from whynan.frameworks.torch.replay.lowering import Lowering, Stage
 from whynan.frameworks.torch.replay.modes import plain_pytorch
-from whynan.frameworks.torch.replay.program import Instruction, Program, Ref, op_name
+from whynan.frameworks.torch.replay.program import Input, Instruction, Program, Ref, allocates, op_name
 from whynan.frameworks.torch.tensors import (
     has_storage,
     is_finite,
@@ -24,6 +26,7 @@ from whynan.frameworks.torch.tensors import (
     window,
 )
 from whynan.model.trace import Op, ReplayError, Trace, Value, Visitor
+from whynan.runtime.guard import belongs_to_program
 
 if TYPE_CHECKING:
     from whynan.frameworks.torch.replay.player import Replay
@@ -56,7 +59,7 @@ class ProgramTrace(Trace):
                 raise MemoryError("there was not enough memory") from None
 
     def _run_stages(self, stages: list[Stage], visit: Visitor, precise: bool) -> None:
-        machine = _Machine(self.program, precise, self.unwritten_fill)
+        machine = _Machine(self.program.inputs, precise, self.unwritten_fill)
         for stage in stages:
             machine.advance(stage, visit)
 
@@ -71,16 +74,21 @@ class ProgramTrace(Trace):
         instruction = self.lowering.instructions.get(op)
         if instruction is None or instruction.random_state is not None or "foreach" in op_name(instruction.op):
             return None
-        given = {self.lowering.refs[value]: array for value, array in zip(op.operands, operands, strict=True)}
+        arrays = dict(zip(op.operands, operands, strict=True))
+        if "opaque" in op.attrs:  # a Triton kernel is told its strides, so it needs the step's own layout and device
+            return list(collect(self, op.outputs, lambda value, _: arrays.get(value), precise=True).values())
+        given = {self.lowering.refs[value]: array for value, array in arrays.items()}
 
         def on_cpu(ref: Ref) -> torch.Tensor:
             tensor = torch.tensor(given[ref]) if ref in given else torch.zeros(ref.shape)
             return tensor.to(_wide(ref.dtype))
 
         with compat.functions_unhooked(), plain_pytorch(draws=False), contextlib.suppress(RuntimeError):
-            args, kwargs = map_nested((instruction.args, instruction.kwargs), Ref, on_cpu)
-            kwargs = map_nested(map_nested(kwargs, torch.dtype, _wide), torch.device, lambda _: torch.device("cpu"))
-            return [to_numpy(t) for t in tensors_in(instruction.op(*map_nested(args, torch.dtype, _wide), **kwargs))]
+            args, kwargs = map_nested(
+                map_nested((instruction.args, instruction.kwargs), Ref, on_cpu), torch.dtype, _wide
+            )
+            kwargs = map_nested(kwargs, torch.device, lambda _: torch.device("cpu"))
+            return [to_numpy(t) for t in tensors_in(instruction.op(*args, **kwargs))]
         return None
 
     def export(self) -> Any:
@@ -103,8 +111,8 @@ class ProgramTrace(Trace):
 
     def suspect_unwritten_memory(self) -> None:
         """If the fault only comes back when unwritten memory holds NaN, run the step that way from now on."""
-        unwritten = {op.outputs[0] for op in self.ops if op.name == "empty" and op in self.lowering.instructions}
-        if any(value in unwritten for op in self.ops for value in op.operands) and not self._fails():
+        unwritten = {op for op in self.lowering.instructions if op.name == "empty"}
+        if any(value.producer in unwritten for op in self.ops for value in op.operands) and not self._fails():
             self.unwritten_fill = float("nan")
             if self._fails():
                 self.notes.append("the fault came back once the memory from `empty` was filled with NaN.")
@@ -124,26 +132,25 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
-class _Contents:
-    def __init__(self, machine: _Machine, ref: Ref) -> None:
-        self._machine = machine
-        self._ref = ref
+class _Contents(NamedTuple):
+    machine: _Machine
+    ref: Ref
 
     def is_finite(self) -> bool:
-        return is_finite(self._machine.view(self._ref))
+        return is_finite(self.machine.view(self.ref))
 
     def numpy(self) -> Array:
-        return to_numpy(self._machine.view(self._ref))
+        return to_numpy(self.machine.view(self.ref))
 
 
+@dataclass
 class _Machine:
     """One run. The inputs are shared with the user's program, so each is copied before it is first changed."""
 
-    def __init__(self, program: Program, precise: bool, unwritten_fill: float) -> None:
-        self._inputs = program.inputs
-        self._precise = precise
-        self._unwritten_fill = unwritten_fill
-        self._slots: dict[int, torch.Tensor] = {}
+    _inputs: dict[int, Input]
+    _precise: bool
+    _unwritten_fill: float
+    _slots: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def advance(self, stage: Stage, visit: Visitor) -> None:
         self._visit(stage.before, visit)
@@ -151,8 +158,10 @@ class _Machine:
         if instruction.op is not None:
             try:
                 self._execute(instruction)
-            except (RuntimeError, IndexError, ValueError) as error:
-                raise ReplayError(f"{op_name(instruction.op)} failed: {str(error).splitlines()[0]}") from error
+            except Exception as error:  # a kernel has errors of its own, as when it does not compile in float64
+                if belongs_to_program(error) or is_out_of_memory(error):
+                    raise
+                raise ReplayError(f"{op_name(instruction.op)} failed: {error}".splitlines()[0]) from error
         self._visit(stage.after, visit)
         for slot in stage.dead:
             self._slots.pop(slot, None)
@@ -198,26 +207,29 @@ class _Machine:
         for ref in instruction.writes:
             self._own(ref.slot)
         if not self._precise:
-            result = self._call(instruction, *map_nested((instruction.args, instruction.kwargs), Ref, self.view))
+            result = self._call(instruction, self.view)
         elif instruction.random_state is not None:
             result = self._call_unwidened(instruction)  # another dtype would draw other numbers
         else:
-            widened = map_nested((instruction.args, instruction.kwargs), torch.dtype, _wide)
             try:
-                result = self._call(instruction, *map_nested(widened, Ref, self.view))
+                result = self._call(
+                    instruction, lambda a: self.view(a) if type(a) is Ref else _wide(a), (Ref, torch.dtype)
+                )
             except RuntimeError:
+                if "opaque" in instruction.attrs:  # narrowed copies would not have the strides that it is told
+                    raise
                 result = self._call_unwidened(instruction)
         for made, tensor in zip(instruction.results, tensors_in(result), strict=False):
             if made is not None:
                 self._slots[made.slot] = self._laid_out(tensor, made)
-                if "empty" in op_name(instruction.op):
+                if allocates(instruction.op):
                     tensor.fill_(self._unwritten_fill if is_float(tensor) else 0)
 
-    def _call(self, instruction: Instruction, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, instruction: Instruction, convert: Callable[[Any], Any], kinds: Any = Ref) -> Any:
+        """Run the op, with each argument of these kinds converted."""
+        args, kwargs = map_nested((instruction.args, instruction.kwargs), kinds, convert)
         if instruction.random_state is not None:
-            device = torch.device(instruction.device)
-            generator = next(g for g in randomness.generators(device) if g.device.type == device.type)
-            generator.set_state(instruction.random_state)
+            randomness.default_generator(torch.device(instruction.device)).set_state(instruction.random_state)
         return instruction.op(*args, **kwargs)
 
     def _call_unwidened(self, instruction: Instruction) -> Any:
@@ -226,7 +238,7 @@ class _Machine:
         def narrowed(ref: Ref) -> torch.Tensor:
             return narrow.setdefault(ref, self.view(ref).to(ref.dtype))
 
-        result = self._call(instruction, *map_nested((instruction.args, instruction.kwargs), Ref, narrowed))
+        result = self._call(instruction, narrowed)
         for ref in instruction.writes:
             self.view(ref).copy_(narrow[ref])
         return result
