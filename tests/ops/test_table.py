@@ -10,14 +10,31 @@ from whynan.ops.table import OPS, power
 torch = pytest.importorskip("torch")
 
 FUNCTIONS = {
-    name: getattr(torch, name, None) or getattr(torch.nn.functional, name)
+    name: getattr(torch, name, None) or getattr(torch.special, name, None) or getattr(torch.nn.functional, name)
     for name, spec in OPS.items()
     if Kind.ELEMENTWISE in spec.kind and name not in ("cast", "where", "clamp", "mod")
 }
-BINARY = {"add", "sub", "mul", "div", "pow", "hypot", "xlogy", "logaddexp", "atan2", "maximum", "minimum"}
+BINARY = {
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "pow",
+    "hypot",
+    "xlogy",
+    "xlog1py",
+    "zeta",
+    "logaddexp",
+    "atan2",
+    "maximum",
+    "minimum",
+}
 ROWS = [
     *(pytest.param(OPS[name], FUNCTIONS[name], id=name) for name in FUNCTIONS.keys() - BINARY),
-    *(pytest.param(OPS[name], lambda x, n=name: FUNCTIONS[n](x * 0 + 1, x), id=name) for name in ("div", "xlogy")),
+    *(
+        pytest.param(OPS[name], lambda x, n=name: FUNCTIONS[n](x * 0 + 1, x), id=name)
+        for name in ("div", "xlogy", "xlog1py")
+    ),
     *(pytest.param(power(e), lambda x, e=e: x**e, id=f"pow {e}") for e in (-1.5, -1, 0.5, 1.5, 2, 3)),
 ]
 

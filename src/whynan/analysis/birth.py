@@ -16,7 +16,7 @@ from whynan.analysis.numbers import Index, broadcast_index, first, is_float, lim
 from whynan.model.trace import Op, Value
 from whynan.ops.naming import name_of
 from whynan.ops.spec import Kind, OpSpec
-from whynan.ops.table import power, spec_of
+from whynan.ops.table import OPS, power, spec_of
 from whynan.ops.vocabulary import ELEMENTWISE
 from whynan.source.syntax import expression_at
 
@@ -119,12 +119,18 @@ class Birth:
 
     @functools.cached_property
     def exact(self) -> Array | None:
-        """The born elements as float64 gives them, if they are all finite there."""
+        """The born elements as float64 gives them, if the framework can tell."""
         exact = self.reference()
-        if exact is None or exact.shape != self.born.shape:
-            return None
-        elements = exact[self.born]
-        return elements if np.isfinite(elements).all() else None
+        return None if exact is None or exact.shape != self.born.shape else exact[self.born]
+
+    @property
+    def is_finite_in_float64(self) -> bool:
+        return self.exact is not None and bool(np.isfinite(self.exact).all())
+
+    @property
+    def has_no_row(self) -> bool:
+        """Whether nothing is known of the op. That of a gradient is judged by its forward op."""
+        return self.op.name not in OPS and self.op.phase != "backward"
 
     def array(self, position: int) -> Array | None:
         if position >= len(self.op.inputs):

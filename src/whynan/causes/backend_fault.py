@@ -27,7 +27,7 @@ from whynan.fixes.advice import Facts
 
 
 def rule(birth: Birth) -> Reason | None:
-    if birth.exact is None:
+    if birth.exact is None or not birth.is_finite_in_float64:
         return None
     why = (
         f"{birth.op.name} gave {show(birth.result)} at {show_index(birth.index)} from finite operands of ordinary "

@@ -66,6 +66,7 @@ def rule(birth: Birth) -> Reason | None:
 def advice(facts: Facts) -> Iterator[str]:
     if facts.op == "ctc_loss":
         yield RootAdvice("Drop the samples whose target is too long for their input")
+        yield "Or let them count as 0: `zero_infinity=True` in PyTorch, `ctc_zero_infinity=True` in Transformers"
     elif facts.op == "logdet":
         yield "Add a small multiple of the identity to the matrix before its determinant is taken"
     elif facts.spec.domain.high < math.inf:

@@ -45,10 +45,11 @@ from whynan.fixes.advice import Facts, RootAdvice, inside_range
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, as_stopgap
 from whynan.ops.spec import NON_NEGATIVE, Kind, OpSpec
-from whynan.ops.table import spec_of
+from whynan.ops.table import OPS, spec_of
 from whynan.ops.vocabulary import LAYERS
 
 _NOT_NEAR_ZERO = 1e-3
+_SMALL = 20
 _DISTRIBUTION = re.compile("(log)?(pdf|pmf|cdf|sf)")
 
 
@@ -61,7 +62,7 @@ def rule(birth: Birth) -> Reason | None:
             return Reason("out-of-domain", f"({show(argument)}) ** {show(birth.at(1) or 0)}", why, 0)
         why = f"{birth.element(spec.operand)} is {show(argument)}, and {name} needs a value {spec.needs}."
         return Reason("out-of-domain", f"{name}({show(argument)})", why, spec.operand)
-    if name == "index":
+    if "extent" in birth.op.attrs:
         return _index_out_of_range(birth)
     if name == "batch_norm":
         return _negative_variance(birth)
@@ -69,19 +70,33 @@ def rule(birth: Birth) -> Reason | None:
         return _parameter_not_positive(birth)
     if name in ("logdet", "cholesky") and math.isnan(birth.result):
         return Reason("out-of-domain", f"{name} of a matrix outside its domain", _spectrum(birth))
-    return None
+    return _no_value_there(birth) if birth.has_no_row else None
+
+
+def _no_value_there(birth: Birth) -> Reason | None:
+    """A function that whynan has no row for. No rounding and no overflow explains a failure on small arguments."""
+    name, argument = birth.op.name, birth.array(0)
+    if argument is None or argument.shape != birth.born.shape or abs(given := scalar(argument[birth.index])) >= _SMALL:
+        return None
+    if birth.exact is None or np.isfinite(birth.exact).any():
+        return None
+    why = f"its argument there is {show(given)}, and {name} has no finite result in float64 either."
+    return Reason("out-of-domain", f"{name} outside its domain", why)
 
 
 def _index_out_of_range(birth: Birth) -> Reason | None:
-    """JAX cannot raise in compiled code, so it fills such a read with NaN."""
-    indices = birth.array(1)
-    if indices is None or "extent" not in birth.op.attrs:
+    """Compiled code and a GPU cannot raise, so they answer with NaN. Unlike an index, a label cannot be negative."""
+    indices, is_label = birth.array(1), birth.op.name != "index"
+    if indices is None:
         return None
     indices, extents = np.broadcast_arrays(indices, birth.op.attrs["extent"])
-    beyond = (indices >= extents) | (indices < -extents)
+    beyond = (indices >= extents) | (indices < (0 if is_label else -extents))
     if not beyond.any():
         return None
     at = first(beyond)
+    if is_label:
+        why = f"one label is {indices[at]}, and there are {extents[at]} classes, which count from 0."
+        return Reason("out-of-domain", "a class label out of range", why)
     why = f"index {indices[at]} is outside an axis of length {extents[at]}, and such a read is filled with NaN."
     return Reason("out-of-domain", "an index that is out of range", why)
 
@@ -123,11 +138,13 @@ def _spectrum(birth: Birth) -> str:
 
 
 def advice(facts: Facts) -> Iterator[str]:
-    if facts.spec.domain.high < math.inf:
+    if facts.op in ("index", "cross_entropy"):
+        yield RootAdvice("Mend the indices or labels where the data is made, or leave those elements out")
+    elif facts.spec.domain.high < math.inf:
         yield from inside_range(facts)
     elif Kind.NEEDS_FULL_RANK in facts.spec.kind:
         yield "Keep the matrix positive definite: build it as a product with its transpose, plus a small diagonal"
-    else:
+    elif facts.op in OPS:
         low = sizes.inside(facts.spec, facts.dtype).low
         if (facts.diagnosis.in_float64 or 0) > _NOT_NEAR_ZERO and "sub" in facts.upstream:
             yield RootAdvice(

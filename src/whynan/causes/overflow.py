@@ -36,7 +36,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whynan.analysis.birth import Birth, Reason
-from whynan.analysis.numbers import limits, peak, scalar, show
+from whynan.analysis.numbers import limits, peak, show
 from whynan.causes import Cause
 from whynan.fixes import at_blamed_site, guards, libraries, ranges, sizes
 from whynan.fixes.advice import Facts, scale_inputs
@@ -66,8 +66,8 @@ def rule(birth: Birth) -> Reason | None:
     if birth.has_huge_operand or op.name == "prod":
         reach = f"the operands of {op.name} reach {' and '.join(map(show, birth.peaks[:3]))}"
         return Reason("overflow", what, f"{reach}, and {ceiling}.")
-    if birth.exact is not None and peak(birth.exact) > room:
-        why = f"in float64 {op.name} gives {show(scalar(birth.exact[0]))} there, and {ceiling}."
+    if birth.exact is not None and (peak(birth.exact) > room or (birth.has_no_row and birth.is_finite_in_float64)):
+        why = f"in float64 {op.name} gives up to {show(peak(birth.exact))} there, and {ceiling}."
         return Reason("overflow", what, why)
     return None
 

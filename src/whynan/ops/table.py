@@ -59,6 +59,8 @@ _ROWS = (
     OpSpec("log10", _LOG, domain=NON_NEGATIVE, poles=(0,)),
     OpSpec("log1p", _LOG, domain=Interval(low=-1), poles=(-1,), stable=("softplus",)),
     OpSpec("xlogy", _LOG, operand=1, domain=NON_NEGATIVE, poles=(0,)),
+    OpSpec("xlog1py", _LOG, operand=1, domain=Interval(low=-1), poles=(-1,)),
+    OpSpec("entr", _EACH, domain=NON_NEGATIVE, singular=(0,)),
     OpSpec("logit", _LOG, domain=UNIT, poles=(0, 1)),
     OpSpec("logaddexp", _EACH),
     OpSpec("exp", _EXP | Kind.SATURATING, overflow=math.log, image=NON_NEGATIVE),
@@ -79,6 +81,8 @@ _ROWS = (
     OpSpec("acosh", _EACH, domain=Interval(low=1), singular=(1,), image=NON_NEGATIVE),
     OpSpec("atanh", _LOG, domain=SIGNED_UNIT, poles=(-1, 1)),
     OpSpec("erfinv", _EACH, domain=SIGNED_UNIT, poles=(-1, 1)),
+    OpSpec("ndtri", _EACH, domain=UNIT, poles=(0, 1)),
+    OpSpec("zeta", _EACH, domain=Interval(low=1), poles=(1,)),
     OpSpec("lgamma", _EACH, poles=(0,), poles_repeat=True),
     OpSpec("digamma", _EACH, poles=(0,), poles_repeat=True),
     # Reductions.

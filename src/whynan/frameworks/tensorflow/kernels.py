@@ -12,6 +12,7 @@ from whynan.frameworks.tensorflow import compat
 from whynan.frameworks.tensorflow.compat import Tensor
 
 _NARROW = frozenset(dtype.as_datatype_enum for dtype in (tf.float16, tf.bfloat16, tf.float32))
+SPARSE_CROSS_ENTROPY = "SparseSoftmaxCrossEntropyWithLogits"
 _WIDE = tf.float64.as_datatype_enum
 
 
@@ -42,9 +43,18 @@ def run(
     op_type: str, attrs: dict[str, Any], inputs: Sequence[Tensor], outputs: int, variables: Sequence[int] = ()
 ) -> list[Tensor]:
     """The inputs at `variables` are put in scratch variables. For an op without outputs, their new values come back."""
+    if op_type == SPARSE_CROSS_ENTROPY:
+        inputs = _with_labels_in_range(*map(as_array, inputs))
     handles = {index: _scratch(inputs[index]) for index in variables}
     results = compat.run_op(op_type, attrs, [handles.get(i, tensor) for i, tensor in enumerate(inputs)], outputs)
     return results if outputs else [read(handles[index], inputs[index].dtype.as_datatype_enum) for index in variables]
+
+
+def _with_labels_in_range(logits: Any, labels: Any) -> list[Tensor]:
+    """Operands on which the CPU's kernel gives NaN for a label out of range, as XLA and a GPU do. Its own raises."""
+    beyond, logits = (labels < 0) | (labels >= logits.shape[-1]), logits.copy()
+    logits[beyond] = np.nan
+    return [tf.constant(logits), tf.constant(labels * ~beyond)]
 
 
 def run_wide(

@@ -30,7 +30,8 @@ class Crashes:
 
     def op_raised(self, error: BaseException, recording: Recording) -> None:
         """Keep the step for as long as the error lives. It is only diagnosed if the program ends on that."""
-        self._raised[error] = self._describe(error, recording)
+        if "Received a label value" not in str(error):  # the CPU made no NaN of that, though a replay would
+            self._raised[error] = self._describe(error, recording)
 
     def explain_op(self, error: BaseException | None) -> bool:
         """Report the kept step behind the error or one of its causes. Returns whether there was one."""

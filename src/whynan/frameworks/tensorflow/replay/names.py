@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from whynan.frameworks.tensorflow import compat
+from whynan.frameworks.tensorflow import compat, kernels
 from whynan.frameworks.tensorflow.record import graphs
 from whynan.frameworks.tensorflow.replay.nodes import Node, Slot
 
@@ -84,6 +84,8 @@ def attrs(node: Node) -> dict[str, Any]:
         found["axis"] = tuple(node.inputs[1].tensor.numpy().reshape(-1).tolist())
     elif node.type in ("Softmax", "LogSoftmax"):
         found["axis"] = -1
+    elif node.type == kernels.SPARSE_CROSS_ENTROPY:
+        found["extent"] = node.inputs[0].tensor.shape[-1]
     elif node.type.startswith("FusedBatchNorm"):
         found["eps"] = node.attrs.get("epsilon")
     if node.type in graphs.PYTHON:

@@ -70,7 +70,7 @@ def split(instruction: Instruction) -> list[tuple[str, Operands, list[Ref]]]:
 def _translate(
     aten: str, instruction: Instruction, args: list[Any], results: list[Ref]
 ) -> tuple[str, Operands, list[Ref]]:
-    name = _COMMON.get(aten, aten.lstrip("_"))
+    name = _COMMON.get(aten, aten.lstrip("_").removeprefix("special_"))
     operands: Operands
     if name in ELEMENTWISE or args is not instruction.args:
         args = [args[i] for i in _ORDERS[aten]] if aten in _ORDERS else args

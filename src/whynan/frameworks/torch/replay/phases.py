@@ -31,7 +31,9 @@ def _follow_results(
             instruction.phase = "update"
             if not any_backward and step:  # a constraint applied right after the optimizer's step
                 instruction.step = step - 1
-        elif not model_has_run and not reads & from_weights:
+        elif reads & from_weights:  # a model need not be a module
+            model_has_run = True
+        elif not model_has_run:
             instruction.phase = "input"
         if instruction.phase in ("backward", "update"):
             from_gradients |= made - weights
