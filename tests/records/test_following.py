@@ -106,7 +106,7 @@ def test_a_value_from_the_set_up_is_followed_as_far_as_its_table(follow, rows):
     table = f"table = np.memmap('rows', 'float32', 'w+', shape=({rows}, 3))\ntable[41, 1] = np.nan"
     run = follow(table + dataset("return row + table[index]"))
     assert [record.index for record in run.finding.records] == [41]
-    assert "as far as `table`" in run.finding.notes[-1]
+    assert "as far as `table`" in " ".join(run.finding.notes)
 
 
 def test_the_set_up_is_never_run_again(follow, tmp_path):
@@ -140,12 +140,12 @@ def test_a_record_is_fetched_once_more_in_the_whole_run_and_the_generators_stay(
 def test_a_record_that_comes_out_sound_is_still_named(follow):
     run = follow("calls = []" + dataset("calls.append(index)", "return row / (calls.count(41) != 1 or index != 41)"))
     assert facts(run) == [(41, None)]
-    assert "saw no such value in it" in run.finding.notes[-1]
+    assert "saw no such value in it" in " ".join(run.finding.notes)
 
 
 def test_an_error_in_the_second_fetch_is_a_note(follow):
     run = follow("left = dict.fromkeys(range(64), 1)" + dataset("return left.pop(index) * row / (index != 41)"))
-    assert run.finding.notes[-1] == "fetching the record again raised KeyError."
+    assert "fetching the record again raised KeyError." in run.finding.notes
 
 
 def test_skip_lists_each_record_that_it_dropped_once(follow):

@@ -33,17 +33,18 @@ class Survey:
         return taint is Taint.NAN if symptom.kind == "output" else taint is not None
 
 
-def survey(trace: Trace) -> Survey:
-    """Run the step unchanged, and note which values are not finite."""
+def survey(trace: Trace, replace: Visitor = lambda *_: None) -> Survey:
+    """Run the step, and note which values are not finite. `replace` may change any value on the way."""
     seen = Survey()
 
-    def visit(value: Value, tensor: Tensor) -> None:
+    def visit(value: Value, tensor: Tensor) -> Array | None:
         seen.order[value] = len(seen.order)
         if is_float(value.dtype):
             if not tensor.is_finite() and (taint := taint_of(ordinary(tensor.numpy()))):
                 seen.taints[value] = taint
         elif value.dtype == "bool" and value.producer and any(v in seen.taints for v in value.producer.operands):
             seen.decisions[value] = tensor.numpy()
+        return replace(value, tensor)
 
     try:
         trace.run(visit)

@@ -16,7 +16,7 @@ from whynan.ops.spec import Kind
 from whynan.ops.vocabulary import LAYERS, MOVES, of_kind
 
 _MAX_HOPS = 12
-_HOLDERS = {"data": "the data", "output": "the model's output"}
+_HOLDERS = {"data": "an input", "output": "the model's output"}
 
 
 class _Link(NamedTuple):

@@ -36,6 +36,8 @@ class Batch:
     fields: list[Array]  # each has one row a sample: the inputs, the labels, a mask
     samples: list[int]  # the positions to be named
     tables: list[Array] = field(default_factory=list)  # the larger arrays that the step itself cut the batch from
+    values: list[Value] = field(default_factory=list)  # the fields as a trace knows them
+    suspected_by: Diagnosis | None = None  # given where the samples are finite, so that their guilt must be tested
 
     @property
     def size(self) -> int:
@@ -84,10 +86,11 @@ def of_trace(trace: Trace, samples: list[int], near: Value | None = None) -> Bat
     sources = [source for value in chosen for source in entries.get(value, ())]
     sources = _affordable(list(dict.fromkeys(sources)), _MAX_TABLE_ELEMENTS)
     arrays = collect(trace, [*chosen, *sources]) if chosen else {}
-    fields = [_by_sample(arrays[value], size or 1) for value in chosen if value in arrays and arrays[value].size]
+    values = [value for value in chosen if value in arrays and arrays[value].size]
+    fields = [_by_sample(arrays[value], size or 1) for value in values]
     if not fields:
         return None
-    return Batch(fields, samples, [arrays[value] for value in sources if value in arrays])
+    return Batch(fields, samples, [arrays[value] for value in sources if value in arrays], values)
 
 
 def _by_sample(array: Array, size: int) -> Array:
@@ -129,6 +132,8 @@ def at_fault(diagnosis: Diagnosis) -> Batch | None:
     if batch is None:
         return None
     batch.samples = [sample for sample in _guilty_samples(diagnosis, born, batch) if sample < batch.size]
+    if born.producer and not causes.named(finding.cause).came_with_data:
+        batch.suspected_by = diagnosis
     return batch if batch.samples else None
 
 
@@ -161,7 +166,8 @@ def _entries(trace: Trace, size: int | None) -> dict[Value, list[Value]]:
             elif is_float(value.dtype) or math.prod(value.shape) > (size or 1):
                 cut_from[value] = [value]
         sources = list(dict.fromkeys(source for value in op.operands for source in cut_from.get(value, ())))
-        if sources and _only_prepares_data(op, cut_from, entries):
+        is_collation = op.name == "move" and len(op.operands) == size  # of records that the dataset has just made
+        if (sources or is_collation) and _only_prepares_data(op, cut_from, entries):
             for value in op.outputs:
                 (entries if value.shape[:1] == (size,) else cut_from)[value] = sources[:_MAX_FIELDS]
     return {
@@ -202,19 +208,11 @@ def _rows_with(masks: Iterable[Array], known: list[int] | None = None) -> list[i
 
 
 def _flattened(diagnosis: Diagnosis, size: int) -> list[int]:
-    """The samples behind the born rows of a value that holds several rows of each, as a loss over tokens does."""
+    """The samples behind the born rows, if the value holds several rows of each, as a loss over tokens does."""
     born = diagnosis.arrays.get(diagnosis.born) if diagnosis.born else None
-    op = diagnosis.op
-    if born is None or op is None or not born.ndim or len(born) <= size or len(born) % size or op.phase == "backward":
+    if born is None or not born.ndim or len(born) <= size or len(born) % size:
         return []
-    merged = (
-        any(
-            operand.shape[:1] == (size,) and operand.shape[1:2] == (len(born) // size,) for operand in producer.operands
-        )
-        for value in ancestors(op.operands, lambda other: other.shape[:1] == born.shape[:1])
-        if (producer := value.producer) and producer.name in MOVES
-    )
-    rows = np.flatnonzero(~np.isfinite(born).reshape(size, -1).all(axis=1)).tolist() if any(merged) else []
+    rows = np.flatnonzero(~np.isfinite(born).reshape(size, -1).all(axis=1)).tolist()
     return rows if len(rows) < size else []
 
 

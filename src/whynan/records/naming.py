@@ -11,7 +11,7 @@ import numpy as np
 
 from whynan.model.finding import Record
 from whynan.model.loading import Delivery, Loader
-from whynan.records import matching, objects
+from whynan.records import exclusion, matching, objects
 from whynan.records.batch import Batch
 from whynan.records.datasets import describe_from_frame
 from whynan.records.matching import Cut
@@ -62,9 +62,19 @@ def name_records(batch: Batch | None, delivery: Delivery | None, budget: Budget)
     records: list[Record] = []
     with np.errstate(all="ignore"):
         cuts = [cut for cut in matching.cuts_of(batch, tables) if len(cut.rows) >= min_rows]
+        if diagnosis := batch.suspected_by:
+            lookups = exclusion.lookups_among(cuts, batch, delivery.records(batch.samples[0])[0].index if delivery else None)
+            if not exclusion.are_at_fault(diagnosis, batch, lookups):
+                tables_read = "".join(
+                    f" The step also reads `{cut.table.name}`." for cut in lookups[:1] if cut.table.name
+                )
+                diagnosis.finding.notes.append(f"no record was shown to be at fault.{tables_read}")
+                return []
         for sample in batch.samples[:_MAX_SAMPLES]:
             delivered = delivery.records(sample) if delivery else []
             key = delivered[0].index if delivered else None
+            if key is not None and any(record.index == key for record in records):
+                continue  # another node of the same graph
             records += _merged(sample, delivered, _Sample(batch, sample).places(cuts, tables, key))
             if time.monotonic() > deadline:
                 break

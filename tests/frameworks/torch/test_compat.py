@@ -125,7 +125,7 @@ def test_a_loader_numbers_its_batches():
         iterator = iter(torch.utils.data.DataLoader(range(40), 4, num_workers=workers))
         next(iterator)
         assert isinstance(iterator, compat.LOADER_ITERATOR) and compat.NEXT_KEYS in vars(compat.LOADER_ITERATOR)
-        assert (compat.batch_handed_out(iterator), compat.batches_asked_for(iterator)) == (0, ahead)
+        assert (compat.batch_handed_out(iterator, []), compat.batches_asked_for(iterator)) == (0, ahead)
     assert compat.dataset_of(iterator) == range(40)
     assert not compat.has_dispatch_modes()
 

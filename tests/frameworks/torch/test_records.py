@@ -62,6 +62,7 @@ def records(tmp_path, loader, every=1):
     [
         "DataLoader(Clips(), 8, shuffle=True)",
         "DataLoader(Clips(), 8, shuffle=True, num_workers=2)",
+        "DataLoader(Clips(), 8, shuffle=True, num_workers=2, in_order=False)",
         "DataLoader(Clips(), 1, shuffle=True)",
         "DataLoader(Subset(Subset(Clips(), range(40, 96)), range(20, 52)), 8, shuffle=True)",
         "DataLoader(Clips(), 8, sampler=DistributedSampler(Clips(), 2, 0, shuffle=False))",
@@ -196,3 +197,48 @@ def test_a_note_names_its_record_and_fetches_nothing(tmp_path, fault):
     watched = watch_script(tmp_path, code)
     assert (watched.finding.level, [record.index for record in watched.finding.records]) == ("note", [21])
     assert watched.variables["calls"] == list(range(32))
+
+
+def test_a_record_that_the_dataset_makes_with_pytorch(tmp_path):
+    made = (
+        "type('Made', (Clips,), {'__getitem__': lambda _, n: (torch.full((4,), np.nan if n == 70 else n / 99), 1)})()"
+    )
+    assert [record.index for record in records(tmp_path, f"DataLoader({made}, 8)")] == [70]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resumed_stateful_loader(tmp_path, workers):
+    pytest.importorskip("torchdata")
+    resuming = f"""
+from torchdata.stateful_dataloader import StatefulDataLoader
+first, second = (StatefulDataLoader(Clips(), 8, num_workers={workers}) for _ in range(2))
+next(iter(first))
+second.load_state_dict(first.state_dict())
+loader = second
+"""
+    finding = watch_script(tmp_path, PROGRAM.replace("loader = LOADER", resuming).replace("EVERY", "1")).finding
+    assert (finding.step, [record.index for record in finding.records]) == (7, [70])
+
+
+@pytest.mark.parametrize("library", ["torch", "torch_geometric"])
+def test_a_batch_of_graphs_names_the_graph(tmp_path, library):
+    pytest.importorskip(library)
+    code = f"""
+        import torch, types
+        torch.manual_seed(0)
+        nodes = [torch.randn(3 + n % 5, 4) for n in range(96)]
+        nodes[70][1:] = float("nan")
+        def join(graphs):
+            owners = torch.arange(len(graphs)).repeat_interleave(torch.tensor([len(x) for x in graphs]))
+            return types.SimpleNamespace(x=torch.cat(graphs), batch=owners)
+        loader = torch.utils.data.DataLoader(nodes, 8, shuffle=True, collate_fn=join)
+        if {library != "torch"}:
+            from torch_geometric import data, loader
+            loader = loader.DataLoader([data.Data(x, torch.zeros(2, 1).long(), y=x[0]) for x in nodes], 8, True)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for graphs in loader:
+            torch.zeros(8, 1).index_add(0, graphs.batch, model(graphs.x)).square().mean().backward()
+            optimizer.step()
+    """
+    assert [record.index for record in watch_script(tmp_path, code).finding.records] == [70]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace, TracebackType
 from typing import Any
 
@@ -270,11 +270,13 @@ def batches_asked_for(iterator: Any) -> int:
     return getattr(iterator, "_send_idx", iterator._num_yielded)
 
 
-def batch_handed_out(iterator: Any) -> int | None:
-    """The number of the latest one; None if the loader keeps no order."""
+def batch_handed_out(iterator: Any, ordered: Iterable[int]) -> int | None:
+    """The number of the latest one. A loader that keeps no order has struck just that one of `ordered` off its list."""
     if not hasattr(iterator, "_rcvd_idx"):
         return iterator._num_yielded - 1
-    return iterator._rcvd_idx - 1 if getattr(iterator, "_in_order", True) else None
+    if getattr(iterator, "_in_order", True):
+        return iterator._rcvd_idx - 1
+    return next((number for number in ordered if number not in iterator._task_info), None)
 
 
 def is_built(module: torch.nn.Module) -> bool:

@@ -11,7 +11,7 @@ import itertools
 import os
 import sys
 import weakref
-from collections import UserDict, deque
+from collections import deque
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
 from types import CodeType
@@ -22,12 +22,13 @@ from torch.compiler import is_dynamo_compiling
 
 from whynan.frameworks.torch import compat
 from whynan.model.history import Change
+from whynan.records import objects
 from whynan.runtime.adapter import Adapter
 from whynan.runtime.session import Session
 
 _RECENT_BATCHES = 128  # enough for a step that accumulates many
 _MAX_WAITING = 2**16
-_MAX_LEAVES = 6
+_MAX_LEAVES = 12
 _MAX_MARKED = 1024
 _NOTHING = contextlib.nullcontext()
 _CONTAINERS: Any = ((list, list.__iter__), (dict, dict.values), (tuple, tuple.__iter__))
@@ -117,7 +118,7 @@ class Loaders:
             current = Pass(weakref.ref(iterator), _weakly(compat.dataset_of(iterator)))
             self._passes[iterator] = current
         current.waiting[number] = keys[:] if type(keys) is list else keys  # a sampler may use its list again
-        if len(current.waiting) > _MAX_WAITING:  # the loader hands its batches out in any order
+        if len(current.waiting) > _MAX_WAITING:  # a subclass hands its batches out in a way of its own
             current.waiting.clear()
 
     def _start_afresh(self) -> None:
@@ -130,7 +131,8 @@ class Loaders:
 
     def _handed(self, iterator: Any, batch: Any, taken_by: CodeType) -> None:
         """Note which batch the program has been given, and when a new pass over the training data begins."""
-        number, current = compat.batch_handed_out(iterator), self._passes.get(iterator)
+        current = self._passes.get(iterator)
+        number = compat.batch_handed_out(iterator, current.waiting) if current else None
         if current is None or number is None or number not in current.waiting:
             return
         keys, leaves = current.waiting.pop(number), list(map(weakref.ref, _leaves(batch)))
@@ -175,8 +177,8 @@ def _leaves(batch: Any, depth: int = 3) -> list[Any]:
     kind = type(batch)
     if kind is torch.Tensor or kind.__name__ == "ndarray":
         return [batch]
-    if UserDict in kind.__mro__:
-        return _leaves(object.__getattribute__(batch, "__dict__").get("data"), depth)
+    if held := objects.attributes(batch) if not issubclass(kind, list | dict | tuple) else None:
+        return _leaves(held, depth)  # a tokenizer's output, a batch of graphs, a dataclass
     found: list[Any] = []
     for base, read in _CONTAINERS if depth else ():
         if issubclass(kind, base):

@@ -26,14 +26,27 @@ if TYPE_CHECKING:
 def delivery_of(fields: Sequence[Array], recent: list[Handed], step: int) -> Delivery | None:
     """The batch that is most like a step's fields."""
     size = len(fields[0])
-    fitting = [handed for handed in reversed(recent) if _length(handed.keys) in (None, size)]
+    fitting = [handed for handed in reversed(recent) if _length(handed.keys) in (None, size) or _owners(handed, size)]
     scores = [_likeness(handed, fields) for handed in fitting]
     if any(scores):
-        return _Delivery(fitting[scores.index(max(scores))])
+        return _Delivery(fitting[scores.index(max(scores))], size)
     # The program has changed the batch and dropped the original. A library may fetch ahead, but a plain loop does not.
     own = [handed for handed in recent if handed.step == step]
     is_only = len(own) == 1 and _length(own[0].keys) == size
-    return _Delivery(own[0]) if is_only and is_user_file(own[0].taken_by.co_filename) else None
+    return _Delivery(own[0], size) if is_only and is_user_file(own[0].taken_by.co_filename) else None
+
+
+def _owners(handed: Handed, size: int) -> list[int] | None:
+    """The sample that each of `size` rows belongs to, where a batch joins samples of several rows, as graphs are.
+
+    Such a batch holds that very list: it is sorted, and ends with the last sample.
+    """
+    for leaf in (numbers(reference()) for reference in handed.leaves):
+        if leaf is not None and leaf.shape == (size,) and leaf.dtype.kind == "i":
+            owners: list[int] = leaf.tolist()
+            if owners == sorted(owners) and len(set(owners)) == owners[-1] + 1 == _length(handed.keys):
+                return owners
+    return None
 
 
 def _length(keys: Any) -> int | None:
@@ -84,18 +97,19 @@ def _tells_apart(rows: Array) -> bool:
 
 
 class _Delivery(Delivery):
-    def __init__(self, handed: Handed) -> None:
+    def __init__(self, handed: Handed, size: int) -> None:
+        self._owners = _owners(handed, size) or range(size)
         self._handed, self.dataset = handed, handed.during.find_dataset()
         self._is_batched = _length(handed.keys) is not None
         self._is_stream = IterableDataset in type(self.dataset).__mro__ or self._key(0) is None
 
     def _key(self, sample: int) -> Any:
         keys = self._handed.keys
-        return _key_at(keys, sample) if self._is_batched else _whole(keys)
+        return _key_at(keys, self._owners[sample]) if self._is_batched else _whole(keys)
 
     def records(self, sample: int) -> list[Record]:
         if self._is_stream:
-            index = self._handed.samples_before + sample * self._is_batched
+            index = self._handed.samples_before + self._owners[sample] * self._is_batched
             return [Record(index, source=datasets.name_of(self.dataset), streamed=True)]
         dataset, key, joined = self.dataset, self._key(sample), []
         while type(key) is int:
