@@ -180,3 +180,20 @@ def test_a_programs_own_words_are_one_match(read, log):
 def test_a_loss_that_is_printed_as_a_sentence_is_still_a_curve(read):
     (match,) = read("the loss is 2.0\nthe loss is 800.0\nthe loss is nan\n").matches
     assert match.kind == "loss-grew"
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [
+        ("It prints tensor(nan, device='cuda:0', grad_fn=<DivBackward0>) after a while.", "printed-number"),
+        ("UserWarning: Error detected in DivBackward0. No forward pass information available.", "anomaly-mode"),
+    ],
+)
+def test_the_name_of_a_backward_function_gives_the_cause(read, log, kind):
+    (match,) = read(log).matches
+    assert (match.kind, match.causes[0]) == (kind, "divide-by-zero")
+
+
+def test_a_printed_number_gives_way_to_its_curve(read):
+    (match,) = read("loss tensor(2.5)\nloss tensor(2.4)\nloss tensor(nan, grad_fn=<DivBackward0>)").matches
+    assert match.kind != "printed-number"

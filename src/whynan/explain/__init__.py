@@ -10,7 +10,7 @@ from whynan.explain import shapes
 from whynan.explain.clues import ClueReader
 from whynan.explain.curves import Curve, CurveReader
 from whynan.explain.explanation import Explanation, Match
-from whynan.explain.known.checks import LIBRARY_CHECK, OWN_CHECK
+from whynan.explain.known.checks import LIBRARY_CHECK, OWN_CHECK, PRINTED_NUMBER
 from whynan.explain.matching import match_of
 from whynan.explain.ranking import promote, weigh
 from whynan.explain.readings import GRADIENT
@@ -34,7 +34,7 @@ def explain(file: IO[bytes], name: str) -> Explanation:
     curves.finish()
 
     main, from_loss = shapes.main_loss(curves.curves.values()), shapes.judge(curves.curves)
-    sightings = _distinct(list(messages.sightings.values()))
+    sightings = _distinct(list(messages.sightings.values()), has_curves=bool(curves.curves))
     failed = from_loss is not None or any(not sighting.message.mild for sighting in sightings)
     clues = ends.finish() if from_loss or sightings else []
     if from_loss:
@@ -74,8 +74,12 @@ def explain(file: IO[bytes], name: str) -> Explanation:
     return explanation
 
 
-def _distinct(sightings: list[Sighting]) -> list[Sighting]:
-    """Without quoted source code, and without a general message where a more exact one covers the same error."""
+def _distinct(sightings: list[Sighting], has_curves: bool) -> list[Sighting]:
+    """Without quoted source code, and without a general message where a more exact one covers the same error.
+
+    A curve tells more than one printed number does.
+    """
+    sightings = [s for s in sightings if not (has_curves and s.message is PRINTED_NUMBER)]
     real = [s for s in sightings if not s.in_source or re.search(rb"File [\"~/]|most recent call", s.before[-2000:])]
     return [sighting for sighting in real if not any(_covers(other, sighting) for other in real)]
 

@@ -1,6 +1,6 @@
 """Checks in words that whynan does not know. The traceback tells a library's from the program's own."""
 
-from whynan.explain.known.message import LOWER_RATE, NAN_TO_NUM, Message
+from whynan.explain.known.message import LOWER_RATE, NAN_TO_NUM, Hint, Message
 
 _NAN = r"nan(?<![\w/]nan)s?(?:(?: or |/)infs?)?(?: (?:values?|loss|gradients?))?"
 _PLACE = "The check marks where someone chose to look. Any advice in its text was written before the fault, as a guess."
@@ -76,4 +76,22 @@ PRINTED = Message(
     generality=3,
 )
 
-MESSAGES = (PRINTED, OWN_CHECK, LIBRARY_CHECK)
+PRINTED_NUMBER = Message(
+    "printed-number",
+    "tensor(nan, ...",
+    "PyTorch",
+    (("nan tensor(", r"tensor\(\[?\s*nan\b"),),
+    "A value was printed that is NaN, as a loss often is. Its grad_fn names the last operation that made it.",
+    "The print marks where someone chose to look. That last operation may only have passed the NaN on.",
+    _CAUSES,
+    (NAN_TO_NUM,),
+    """
+    import torch
+
+    print(torch.zeros((), requires_grad=True) / 0)
+    """,
+    hints=(Hint(r"divbackward", "divide-by-zero", firm=False),),
+    generality=3,
+)
+
+MESSAGES = (PRINTED, PRINTED_NUMBER, OWN_CHECK, LIBRARY_CHECK)

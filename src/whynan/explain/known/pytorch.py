@@ -118,7 +118,7 @@ MESSAGES = (
         "anomaly-mode",
         "Function '...Backward' returned nan values in its output",
         "PyTorch",
-        (("nan returned", r"returned nan values in its"),),
+        (("nan returned", r"returned nan values in its"), ("detected backward", r"error detected in \w+backward")),
         "Anomaly detection found a NaN in a gradient. It checks the backward pass only, and ignores infinities.",
         "The function named is the first whose gradient held a NaN. If the forward pass was already NaN, that is "
         "one of the last operations of the loss, far from the birth. If the loss was finite, it is a good lead.",
