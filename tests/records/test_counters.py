@@ -53,3 +53,16 @@ def test_lightning(tmp_path):
     ).finding
     assert finding.counters == {"epoch": 1, "batch_idx": 2, "global_step": 6}
     assert [record.index for record in finding.records] == [21]
+
+
+def test_a_step_that_is_read_late_has_none(tmp_path):
+    pytest.importorskip("jax")
+    code = """
+        import jax
+        update = jax.jit(lambda w, x: w - 0.1 * jax.grad(lambda w: (w**2 / x).sum())(w))
+        w = jax.numpy.ones(2)
+        for step in range(9):
+            w = update(w, float(step != 3))
+    """
+    finding = watch_script(tmp_path, code).finding
+    assert (finding.step, finding.counters) == (3, {})

@@ -109,7 +109,9 @@ def _ran_away(series: Series) -> bool:
 def _surged(weights: Series) -> bool:
     """Healthy weights can grow a long way from a start near 0, but not in a few steps and not to a large norm."""
     recent = [value for _, value in weights[-_RECENT_STEPS:]]
-    return len(recent) >= 2 and recent[-1] >= _WEIGHT_GROWTH * max(recent[0], 3.0)
+    # In a run that fails at once, the loss has had no time to show anything, and to triple is much.
+    factor = 3 if len(recent) <= 3 else _WEIGHT_GROWTH
+    return len(recent) >= 2 and recent[-1] >= factor * max(recent[0], 3.0)
 
 
 def last_calm(series: Series) -> tuple[int, float]:

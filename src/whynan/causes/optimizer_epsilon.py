@@ -38,7 +38,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.graph import ancestors, makers, nearest, plain_numbers
@@ -75,15 +75,22 @@ def rule(birth: Birth) -> Reason | None:
             return None
         if eps is None and added:
             eps = next(iter(plain_numbers(added)), None)
-    elif not _is_fused(op) or birth.has_huge_operand or (eps or 0) > float(limits(dtype).smallest_normal):
+    elif not _is_fused(op) or birth.has_huge_operand or _is_left_out(eps, dtype):
         return None
     who = op.attrs.get("optimizer", "the update")
     why = f"{who} divides by the root of the mean squared gradient plus epsilon, and at {show_index(birth.index)} "
-    if eps and eps < float(limits(dtype).smallest_subnormal):
+    if _is_left_out(eps, dtype):
+        why = f"{who} divides by exactly 0 at {show_index(birth.index)}, without adding its epsilon of {show(eps)}."
+    elif eps and eps < float(limits(dtype).smallest_subnormal):
         why += f"both are 0: epsilon is {show(eps)}, which {dtype} rounds to 0."
     else:
         why += "both are 0: epsilon is 0." if eps == 0 else f"that sum is exactly 0 in {dtype}."
     return Reason("optimizer-epsilon", "the optimizer's division by 0", why)
+
+
+def _is_left_out(eps: float | None, dtype: str) -> TypeGuard[float]:
+    """Whether the dtype can hold this epsilon, so that a divisor of 0 cannot have had it added."""
+    return (eps or 0) > float(limits(dtype).smallest_normal)
 
 
 def _is_fused(op: Op) -> bool:
@@ -111,7 +118,9 @@ def _is_schedule(root: Op) -> bool:
 def advice(facts: Facts) -> Iterator[str]:
     keyword = epsilon_keyword(facts.finding.framework)
     epsilon, op = literal(sizes.optimizer_epsilon(facts.dtype)), facts.diagnosis.op
-    if op and op.name == "div" and "eps" not in op.attrs and facts.finding.library is None:
+    if op and _is_left_out(op.attrs.get("eps"), facts.dtype):
+        yield "No setting of the optimizer cures this. Its code must add the epsilon before it divides"
+    elif op and op.name == "div" and "eps" not in op.attrs and facts.finding.library is None:
         yield f"Add an epsilon of {epsilon} to the divisor"
     else:
         yield f"Set the optimizer's `{keyword}` to {epsilon}"

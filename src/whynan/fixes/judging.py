@@ -108,7 +108,8 @@ def _objection(
     if candidate.stopgap:
         return f"this is only a stopgap: {candidate.stopgap}"
     if moved is not None and moved > _BARELY:
-        return f"it changes what is computed: values that were sound moved by {100 * moved:.3g}%"
+        by = f" by {100 * moved:.3g}%" if moved < math.inf else ""  # a move away from 0 has no percentage
+        return f"it changes what is computed: values that were sound moved{by}"
     overflow, trend = steadiness.overflows(failing, after), failing.finding.trend
     if candidate.exact or candidate.reshapes:
         return overflow

@@ -80,6 +80,7 @@ class Step:
     is_alone: bool = True  # otherwise other processes make this update too, and cannot be told to drop it
     location: Location | None = None  # where it was seen; by default, where the user's code is now
     stack: Sequence[tuple[CodeType, int]] | None = None  # each frame's code and `f_lasti` then, if it is read late
+    is_late: bool = False  # the program has gone on since, so its counters may be those of a later step
     stats: StepStats | None = None  # joins the history while the step is diagnosed
     loss_scale: float | None = None  # the scale, where a loss scaler has thrown the step away
     repeats: int = 1  # how many dropped steps it stands for, where an adapter notices them late

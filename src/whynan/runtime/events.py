@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import cast
 
 from whynan.model.finding import Finding
 from whynan.model.history import StepStats
 from whynan.model.options import Policy
-from whynan.model.state import State
+from whynan.model.state import State, WeightState
 from whynan.model.step import Action, Step
 from whynan.reports.state import after_action
 from whynan.runtime import exemptions, policy
@@ -87,6 +88,7 @@ class Events:
             return Action.IGNORE
         tally = self._tally
         tally.dropped += step.repeats
+        step.is_late = True  # that a step was dropped may only show once the next has begun
         if step.loss_scale is not None:
             self._overflow = step
             had_worked = tally.updates > 0 and tally.dropped == 1
@@ -151,6 +153,7 @@ class Events:
             return None
         with run.guard("following the value back"):
             run.provenance.before_report(finding)
+            run.provenance.add_counters(finding, step)
         # It may have moved to the line that made the value.
         return None if exemptions.covers_finding(finding, run.options) else finding
 
@@ -165,7 +168,10 @@ class Events:
             finding.notes.append(f"{tally.mended + 1} steps in a row failed, so the run was stopped.")
         self._passed.give_way_to(finding, step)
         action, state = self._recover(step, action, finding)
-        finding.weights, finding.state = state.weights, after_action(action, state, finding.cause, is_dropped)
+        if step.started_spoiled and action is not Action.ROLLBACK:  # to hold an update back does not mend them
+            state = dataclasses.replace(state, weights=WeightState.SPOILED)
+        finding.weights = state.weights
+        finding.state = after_action(action, state, finding, is_dropped, step.started_spoiled)
         tally.mended += action in policy.FALLBACKS
         if action in (Action.STOP, Action.EXPLAIN):
             self._end_run(action, step, state, finding)

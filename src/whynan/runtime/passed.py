@@ -85,6 +85,8 @@ class PassedSteps:
         wants_more = not finding.is_explained or self._is_shown_in_full(level)
         finding.provisional = step.passive_trace is not None and wants_more and run.sees_the_end
         finding.weights = step.state.weights
+        with run.guard("reading the program's counters"):
+            run.provenance.add_counters(finding, step)
         is_sound = step.state.weights is not WeightState.UNKNOWN and not step.state.holds_the_value
         if is_sound and event is not Event.MISUSE:
             finding.state = after_passing(made_update=event is Event.UPDATE)

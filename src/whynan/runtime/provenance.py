@@ -11,6 +11,7 @@ from whynan import causes
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Finding, Record, Related
 from whynan.model.loading import Delivery, Loader
+from whynan.model.step import Step
 from whynan.model.trace import Trace
 from whynan.runtime.guard import belongs_to_program
 
@@ -49,18 +50,17 @@ class Provenance:
         return self._name(of_trace(trace, list(samples)), has_failed=False)[0]
 
     def annotate(self, diagnosis: Diagnosis, *, is_reported: bool) -> None:
-        """Give a finding its records and the program's counters.
+        """Give a finding its records.
 
         `is_reported` says that the step has failed, so that the program may be called. If the value came with the
         data, the first guilty record is then fetched once more, to see which line makes it.
         """
         from whynan.records.batch import at_fault
-        from whynan.records.counters import counters
 
         finding = diagnosis.finding
         batch = at_fault(diagnosis)
         records, delivery = self._name(batch, has_failed=is_reported)
-        finding.records, finding.counters = records or finding.records, counters()
+        finding.records = records or finding.records
         if not causes.named(finding.cause).came_with_data:
             return
         if is_reported and records and delivery:
@@ -68,15 +68,18 @@ class Provenance:
         if self.preparation and batch and batch.samples and not finding.made_at:
             self.preparation.follow(finding, batch, delivery)
 
+    def add_counters(self, finding: Finding, step: Step) -> None:
+        """Say where the program is by its own count, unless it has gone on since the step."""
+        from whynan.records.counters import counters
+
+        if not (step.is_late or finding.counters):
+            finding.counters = counters()
+
     def before_report(self, finding: Finding) -> None:
         """Blame a bad input on the line that was seen to make it, and no longer on its first use.
 
         This waits until now because patches are looked for at both lines.
         """
-        if not finding.counters and finding.count == 1:
-            from whynan.records.counters import counters
-
-            finding.counters = counters()
         made = next((related for related in finding.related if related.is_origin), None)
         if made and causes.named(finding.cause).came_with_data:
             finding.related.remove(made)

@@ -95,7 +95,7 @@ def test_a_weight_that_was_set_to_nan_is_blamed_where_it_was_set():
     finding = stopped_by(program)
     assert finding.cause == "bad-weights"
     assert "set_weights" in finding.location.source
-    assert "not finite before this step" in finding.state
+    assert "not all finite before this step" in finding.state
 
 
 def test_the_callback_stops_a_model_that_has_trained_before_and_removes_its_hooks():

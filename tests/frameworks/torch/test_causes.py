@@ -260,7 +260,7 @@ PROGRAMS = {
             first.zero_grad(); critic(fake.detach()).mean().backward(); first.step()
             second.zero_grad(); critic(fake).mean().backward(); second.step()
     """),
-    "the second optimizer of one backward pass": ("singular-gradient", BACKWARD, 6, """
+    "the second optimizer of one backward pass": ("singular-gradient", BACKWARD, 3, """
         extra = nn.Parameter(torch.ones(3))
         first, second = torch.optim.SGD(model.parameters(), 0.01), torch.optim.SGD([extra], 0.01)
         for i in range(6):

@@ -117,6 +117,7 @@ class Steps:
             passive_trace=trace if has_callbacks else None,
             location=place.location,
             stack=place.callers,
+            is_late=True,
             signature=lambda: (hash(tape.wiring()), tuple(computation.bad)),
         )
 

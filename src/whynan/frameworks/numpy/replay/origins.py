@@ -107,6 +107,7 @@ class Origin:
             repeats=self.times or 1,
             location=self.location,
             stack=(),  # its exemptions were looked up while the frames were there
+            is_late=True,
             state=State(self.sighting.weights),
             trace=self._trace,
             refine=self._refine,

@@ -44,6 +44,7 @@ class Check:
     state_is_new: bool = False
     is_first: bool = False
     read_weights: bool = False
+    is_late: bool = False  # it is acted on once the next step has begun
 
     @property
     def symptom(self) -> str | None:
@@ -110,6 +111,7 @@ class Checks:
         self._states: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.created_at: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self.updates: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # that each has made
+        self._latest_count = 0  # that of the one which has made the latest
         self._was_sound = False
         self.saw_optimizer = False
 
@@ -257,8 +259,11 @@ class Checks:
                 if spoiled := [w for w, old, new in changes if math.isfinite(old) and not math.isfinite(new)]:
                     return spoiled
             self._weight_norms[owner] = after
-        self.updates[owner] = self.updates.get(owner, 0) + 1
-        self._session.events.step_done(stats)
+        count = self.updates[owner] = self.updates.get(owner, 0) + 1
+        # Optimizers that share one backward pass make one step between them.
+        is_new_step, self._latest_count = check.tape.backwards or count != self._latest_count, count
+        if is_new_step:
+            self._session.events.step_done(stats)
         return []
 
 

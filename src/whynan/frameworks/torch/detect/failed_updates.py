@@ -61,7 +61,7 @@ class FailedUpdates:
     def describe(self, check: Check, recording: Recording, optimizer: Optimizer | None, **facts: Any) -> Step:
         """The facts that the check has found."""
         parts = {_PARTS[symptom] for symptom in check.symptoms}
-        facts = {"non_finite": parts, "stats": self._checks.stats(check, optimizer)} | facts
+        facts = {"non_finite": parts, "stats": self._checks.stats(check, optimizer), "is_late": check.is_late} | facts
         self.steps.mark_reported(check.tape)
         return self.steps.describe(recording, check.symptom or NEW_WEIGHTS, **facts)
 
@@ -92,13 +92,17 @@ class FailedUpdates:
         if session.events.lets_pass(step):  # so no rank need know of another's loss
             step.location = _place_of_loss(check.tape)
             return session.events.update(step) if check.own_symptom else Action.IGNORE
-        step.started_spoiled = self._started_spoiled(check)
-        onset = None if step.started_spoiled else self._diagnose_on_all_ranks(step, check, recording)
+        is_known = self._was_let_through(check)
+        is_unchanged = weights is not WeightState.SPOILED
+        step.started_spoiled = is_known or (
+            is_unchanged and not all(map(is_finite, filter(is_readable, check.weights)))
+        )
+        onset = None if is_known else self._diagnose_on_all_ranks(step, check, recording)
         can_redo = session.rank is None and not scaled and not check.tape.gradients
         step.recover = functools.partial(self._mend, check, optimizer, recording if can_redo else None, onset, weights)
         return self._report_together(step, check)
 
-    def _started_spoiled(self, check: Check) -> bool:
+    def _was_let_through(self, check: Check) -> bool:
         """Whether an earlier value has reached the weights. Shards can differ, and all ranks must take one turn."""
         if not self._session.events.has_let_through:
             return False

@@ -85,6 +85,7 @@ class HandUpdates:
         check, unreported = self._check, self._unreported
         recorder.hand_update, self._check, self._unreported = False, None, None
         assert check is not None
+        check.is_late = True
         try:
             if unreported:  # only finite values were written
                 check.symptoms = unreported.symptoms = unreported.symptoms & {LOSS}

@@ -71,6 +71,7 @@ class LateChecks:
             values = tensors.without_overflow(tensors.stacked_norms(read, reading.scalars), read)
             flag = values[reading.gradients].isfinite().all().logical_not().float()
             transfer = _Transfer(values)
+        reading.check.is_late = True
         reading.let_go()  # or the gradients would outlive `zero_grad`
         self._queue.add(
             PendingCheck(transfer.has_arrived, lambda: self._settle(recorder, optimizer, reading, transfer))

@@ -84,9 +84,10 @@ def _weights() -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _name_checkpoint(finding: Finding, state: Loads) -> None:
-    load = next((load for load in reversed(state.loads) if _same_line(load.location, finding.location)), None)
-    if load and load.file:
-        finding.why = f"{finding.why} That line loads {load.file}."
+    """Of the several files that one line may load, name only those that hold a non-finite value."""
+    loads = [load for load in state.loads if load.file and _same_line(load.location, finding.location)]
+    if files := [str(load.file) for load in loads if load.is_spoiled or len(loads) == 1]:
+        finding.why = f"{finding.why} That line loads {' and '.join(files)}."
 
 
 def _modes_left_on(state: Loads) -> Iterator[str]:

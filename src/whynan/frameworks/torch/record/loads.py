@@ -40,6 +40,7 @@ class Load:
     step: int
     location: Location | None
     file: str | None
+    is_spoiled: bool = False  # a tensor out of that file was not finite
     lost_moments: str | None = None  # a clause about second moments that are 0 where they cannot be
 
     @property
@@ -108,8 +109,10 @@ class Loads:
 
     def _state_was_loaded(self, given: list[Any], result: Any) -> None:
         owner, tensors = given[0], list(tensors_in(given[1]))
-        files = (file for file, read in reversed(self._files) if any(read.get(id(t)) is t for t in tensors))
-        load = Load(self._session.steps, source.here(), next(files, None))
+        from_files = [(file, t) for file, read in reversed(self._files) for t in tensors if read.get(id(t)) is t]
+        spoiled = next((file for file, t in from_files if _can_be_checked(t) and not is_finite(t)), None)
+        file = spoiled or (from_files[0][0] if from_files else None)
+        load = Load(self._session.steps, source.here(), file, bool(spoiled))
         if isinstance(owner, Optimizer):
             self._check_optimizer(owner, load, tensors)
         elif self.loads and (self.loads[-1].location, self.loads[-1].file) == (load.location, None) and not load.file:
