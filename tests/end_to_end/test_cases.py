@@ -1,4 +1,4 @@
-"""Every program in tests/cases: a fault is named as labelled, and a healthy or cured program is left alone."""
+"""Every program in tests/cases: a fault is named as labelled and truly, and a healthy or cured one is left alone."""
 
 import contextlib
 import math
@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from support.cases import all_cases, assert_as_labelled, command_for, departure_from_header, run_arguments, run_case
+from support.claims import assert_says_nothing_false, assert_true_of_the_stopped_program
 from support.differential import assert_command_left_alone, assert_left_alone_in_process
 from support.inprocess import watch_script
 from whynan import NonFiniteError
@@ -70,15 +71,18 @@ def test_the_fault_is_named(case, running, tmp_path):
             outcome = run_case(case, tmp_path, "--strict")
             assert outcome.status == 3, outcome.stderr
             assert_as_labelled(case, outcome.finding)
+            assert_says_nothing_false(case, outcome.finding)
             return
         watched = watch_script(tmp_path, case.code, capsule=tmp_path / "capsule")
         finding, *others = watched.findings
         assert_as_labelled(case, to_json(finding))
+        assert_says_nothing_false(case, to_json(finding))
         assert all(other.level == "note" and may_have_notes(case) for other in others), watched.stderr
         if finding.level != "error":
             assert watched.error is None
             return
         assert isinstance(watched.error, NonFiniteError) or case.facts["crashes"] in str(watched.error)
+        assert_true_of_the_stopped_program(case, watched, tmp_path)
         if case.facts["framework"] == "torch":
             (tmp_path / "train.py").unlink()
             assert_the_capsule_says_the_same(tmp_path / "capsule", finding)
