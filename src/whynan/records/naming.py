@@ -63,7 +63,9 @@ def name_records(batch: Batch | None, delivery: Delivery | None, budget: Budget)
     with np.errstate(all="ignore"):
         cuts = [cut for cut in matching.cuts_of(batch, tables) if len(cut.rows) >= min_rows]
         if diagnosis := batch.suspected_by:
-            lookups = exclusion.lookups_among(cuts, batch, delivery.records(batch.samples[0])[0].index if delivery else None)
+            lookups = exclusion.lookups_among(
+                cuts, batch, delivery.records(batch.samples[0])[0].index if delivery else None
+            )
             if not exclusion.are_at_fault(diagnosis, batch, lookups):
                 tables_read = "".join(
                     f" The step also reads `{cut.table.name}`." for cut in lookups[:1] if cut.table.name
