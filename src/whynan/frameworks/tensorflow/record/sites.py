@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 import threading
 import weakref
@@ -22,6 +23,7 @@ _PLUMBING = tuple(
     part.replace("/", os.sep)
     for part in ("/tensorflow/", "/keras/src/backend/", "/keras/src/ops/", "/keras/src/utils/")
 )
+_KERAS_FORMULAS = re.compile(r"keras.src.backend.*\bnn\.py$")  # the losses are written out there
 
 
 class CodePosition(NamedTuple):
@@ -127,4 +129,5 @@ def _kind(filename: str) -> str:
     if source.is_user_file(filename):
         return "user"
     installed = "-packages" + os.sep in filename and not source.is_own_file(filename)
-    return "library" if installed and not any(part in filename for part in _PLUMBING) else "plumbing"
+    is_thin = any(part in filename for part in _PLUMBING) and not _KERAS_FORMULAS.search(filename)
+    return "library" if installed and not is_thin else "plumbing"
