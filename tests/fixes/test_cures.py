@@ -182,6 +182,17 @@ STOPGAPS = {
         "var = (x * x).mean(0) - x.mean(0) * x.flip(0).mean(0)\nloss = F.mse_loss(model(var.sqrt()), y[0])",
         "rounding has destroyed",
     ),
+    "a floor on probabilities from which the label is picked afterwards": (
+        "",
+        "p = (model(x) + torch.tensor([0, -200.0 * (step == 3)])).softmax(1)[:16]\n"
+        "loss = -torch.log(p).gather(1, torch.zeros(16, 1, dtype=int)).mean() + model(x).square().mean()",
+        "never learns from that mistake",
+    ),
+    "a floor that leaves no gradient": (
+        "",
+        "loss = -torch.log(model(x).square() * (step != 3)).mean() / 10",
+        "the model no longer learns",
+    ),
 }
 
 
@@ -191,6 +202,27 @@ def test_a_stopgap_is_called_one_and_is_not_verified(train, name):
     (patch,) = patches(train(body, before))
     assert not patch.verified
     assert patch.caveat.startswith("this is only a stopgap") and why in patch.caveat
+
+
+@pytest.mark.parametrize(("mask", "guard"), [("x[:, :2] != 0", "clamp_min(1e-12)"), ("z > 0", "where(z > 0, z, 1.0)")])
+def test_a_learned_zero_only_becomes_one_where_the_program_tests_for_it(train, mask, guard):
+    body = f"z = model(x).square()\nloss = -torch.where({mask}, torch.log(z), 0.0).mean()"
+    assert guard in train(body, "X[3, 0] = 0\nmodel.bias = None").after
+
+
+@pytest.mark.parametrize("term", ["F.mse_loss(model(x)[keep], y[keep])", "(model(x)[:, 0] * keep).sum() / keep.sum()"])
+@needs_columns
+def test_a_dropped_loss_gets_a_but(train, term):
+    fix = train(f"keep = (x[:, 0] < 9) & (step != 3)\nloss = {term} + F.mse_loss(model(x), y)").fix
+    assert "0 for all such data" in fix.caveat
+
+
+@pytest.mark.parametrize("then", ["", ".abs().log()"])
+@needs_columns
+def test_a_guard_before_the_step_is_only_verified_if_the_step_gets_its_result(train, then):
+    before = f"X[3, 0] = 0\ndef unit(x):\n    return x / x.norm(dim=2, keepdim=True)\nX = unit(X)\nX = X{then}"
+    (patch,) = patches(train("loss = F.mse_loss(model(x), y)", before))
+    assert patch.verified == (not then)
 
 
 def test_a_finite_loss_far_above_the_recent_ones_is_not_verified(train):
@@ -218,7 +250,7 @@ def test_the_evaluation_gets_the_same_patch(train):
     assert "model(x.nan_to_num())" in mended.after and "model(X.nan_to_num())" in mended.after
 
 
-def test_a_guard_inside_an_optimizer_is_only_advised(mend):
+def test_a_guard_inside_an_optimizer_is_tried_by_calling_it_again(mend):
     mended = mend("""
         import torch
         class Normalized(torch.optim.Optimizer):
@@ -231,8 +263,7 @@ def test_a_guard_inside_an_optimizer_is_only_advised(mend):
         optimizer.step()
         final = w.sum().item()
     """)
-    (advice,) = mended.finding.fixes
-    assert advice.title.startswith("Keep the divisor away from 0") and not advice.verified
+    assert "torch.where(w.grad.abs() == 0, 1, w.grad.abs())" in mended.after  # a floor gives a weight of -1e11
 
 
 def test_a_guard_that_is_there_already_is_not_advised_again(train):

@@ -44,6 +44,24 @@ def test_a_patch_is_stored_without_its_secret_and_is_printed_and_applied_with_it
     assert (fix(script, "--apply").exit_code, script.read_text()) == (0, NEW)
 
 
+def test_a_librarys_patch_is_printed_and_never_applied(script):
+    finding = curable()
+    own = finding.fixes[0]
+    own.patch, own.library_patch = None, diffs.unified("train.py", OLD, "x = 0\n").replace("MADE_UP", "")
+    shown = fix(script, findings=[finding])
+    assert (shown.exit_code, shown.stdout.endswith("+x = 0\n")) == (0, True)
+    assert (fix(script, "--apply", findings=[finding]).exit_code, script.read_text()) == (2, OLD)
+
+
+def test_apply_refuses_a_patch_that_names_a_file_in_site_packages(script):
+    name, finding = "site-packages/train.py", curable()
+    script.with_name("site-packages").mkdir()
+    moved = script.rename(script.parent / name)
+    own = finding.fixes[0]
+    own.patch, own.file_hashes = diffs.unified(name, OLD, NEW), {name: own.file_hashes["train.py"]}
+    assert (fix(script, "--apply", findings=[finding]).exit_code, moved.read_text()) == (2, OLD)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs owners and links")
 def test_apply_keeps_the_owner_and_the_links(script):
     real, hard = script.rename("real.py"), script.with_name("hard.py")

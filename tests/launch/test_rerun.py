@@ -144,6 +144,7 @@ def test_a_bad_record_is_followed_to_the_line_that_made_it(name, tmp_path):
     assert again.finding["location"]["source"].endswith("# here"), again.stderr
     assert [(record["index"], record["column"]) for record in again.finding["records"]][:1] == records, again.stderr
     assert "# here" in execute([WHYNAN, "report"], tmp_path).stdout
+    assert not any(fix["verified"] and "nan_to_num" in fix["patch"] for fix in again.finding["fixes"]), again.stderr
 
 
 def test_a_patch_is_tested_from_the_failing_step(tmp_path):

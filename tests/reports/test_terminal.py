@@ -85,3 +85,9 @@ def test_no_color_wins_over_a_terminal(monkeypatch):
 def test_growth_is_drawn_in_what_the_terminal_can_show(encoding, spark):
     trend = Trend([0, 1, 2, 3], [1, 1e3, 1e6, 1e9], [None] * 4, [None] * 4, [None] * 4, onset=0)
     assert f"loss     {spark} 1 (step 0) to 1e+09 (step 3)" in rendered(finding(trend=trend, module="é"), encoding)
+
+
+def test_a_librarys_patch_is_shown_with_its_file():
+    fix = Fix("Guard it", True, file_hashes={"kornia/angles.py": ""}, library_patch=PATCH)
+    text = rendered(finding(fixes=[fix]))
+    assert "in: the installed library's kornia/angles.py" in text and "31 +     loss = stable()" in text

@@ -38,7 +38,7 @@ from whynan.causes import Cause, empty_reduction
 from whynan.fixes import at_blamed_site, guards, libraries
 from whynan.fixes.advice import Facts, RootAdvice, away_from_zero, underflowed
 from whynan.fixes.failing import PatchSite
-from whynan.fixes.parts import Candidates, as_stopgap
+from whynan.fixes.parts import Candidates, as_stopgap, at_a_cost
 from whynan.fixes.spelling import literal
 from whynan.ops.vocabulary import NORMALIZATIONS
 
@@ -78,7 +78,8 @@ def patches(site: PatchSite) -> Candidates:
     stopgap = empty_reduction.NEVER_COUNTS if site.failing.was_never_sound else None
     if underflowed(site.failing.diagnosis):
         stopgap = "a row whose terms are all 0 then drops out, and its shares no longer add up to 1"
-    yield from as_stopgap(stopgap, guards.candidates(site))
+    cost = empty_reduction.DROPPED if site.failing.is_all_lost and site.failing.finding.what == "0 / 0" else None
+    yield from as_stopgap(stopgap, at_a_cost(cost, guards.candidates(site)))
 
 
 CAUSE = Cause(

@@ -42,12 +42,13 @@ from whynan.causes import Cause
 from whynan.fixes import at_blamed_site, expressions, guards, libraries
 from whynan.fixes.advice import Facts, RootAdvice
 from whynan.fixes.failing import PatchSite
-from whynan.fixes.parts import Candidates, as_stopgap, offer
+from whynan.fixes.parts import Candidates, as_stopgap, at_a_cost, offer
 from whynan.model.trace import Op
 from whynan.ops.vocabulary import REDUCTIONS
 
 _ONE_VALUE = "the variance of one value"
 NEVER_COUNTS = "this has never been finite, so the term may be missing from every step, and then nothing trains it"
+DROPPED = "it is then 0 for all such data, and nothing says so. If there is much of that data, find out why"
 
 
 def rule(birth: Birth) -> Reason | None:
@@ -98,7 +99,7 @@ def advice(facts: Facts) -> Iterator[str]:
 
 
 def patches(site: PatchSite) -> Candidates:
-    return as_stopgap(NEVER_COUNTS if site.failing.was_never_sound else None, _as_zero(site))
+    return as_stopgap(NEVER_COUNTS if site.failing.was_never_sound else None, at_a_cost(DROPPED, _as_zero(site)))
 
 
 def _as_zero(site: PatchSite) -> Candidates:

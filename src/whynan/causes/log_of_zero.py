@@ -97,5 +97,10 @@ CAUSE = Cause(
     rule=rule,
     advice=advice,
     patches=at_blamed_site(patches),
-    library_advice=[libraries.POSITIVE_SCALE, libraries.POSITIVE_CONCENTRATION, libraries.KL_OF_PROBABILITIES],
+    library_advice=[
+        libraries.POSITIVE_SCALE,
+        libraries.POSITIVE_CONCENTRATION,
+        libraries.KL_OF_PROBABILITIES,
+        libraries.UNALIGNED_CTC,
+    ],
 )

@@ -35,18 +35,24 @@ from collections.abc import Iterator
 from whynan.analysis.birth import Reason, place
 from whynan.analysis.blame import loses_nan
 from whynan.analysis.draft import Draft
-from whynan.analysis.graph import Readers, ancestors, makers
+from whynan.analysis.graph import Readers, ancestors, makers, nearest
 from whynan.analysis.numbers import is_float
 from whynan.analysis.runs import Survey
 from whynan.causes import Cause
 from whynan.fixes import at_blamed_site, guards, ranges
 from whynan.fixes.advice import Facts
 from whynan.fixes.failing import PatchSite
-from whynan.fixes.parts import Candidates, offer
+from whynan.fixes.parts import Candidates, as_stopgap, offer
 from whynan.model.finding import MADE
 from whynan.model.trace import Op, Value
 from whynan.ops.spec import NON_NEGATIVE
 from whynan.ops.vocabulary import MOVES, SELECTIONS
+
+_BOUND = "an element at that bound gets no gradient, even where it is not dropped"
+_UNDERFLOWS = (
+    "a probability that counts can underflow too, and the model then never learns from that mistake. Take the "
+    "log-probabilities straight from the logits"
+)
 
 
 def behind_a_mask(draft: Draft, hidden: Value, description: str) -> Reason | None:
@@ -105,15 +111,21 @@ def advice(facts: Facts) -> Iterator[str]:
     if born is not None and born.producer is None:
         yield f"Replace the missing values before computing with them, and keep the mask: {facts.code('zero_nans')}"
     elif facts.spec.domain == NON_NEGATIVE or facts.op == "pow":
-        yield f"Mask the argument as well as the result: pass {facts.code('one_unless_positive')} to {facts.op}"
+        # A 1 in place of the 0 would change the result wherever the mask is a clip, or lets a later 0 through.
+        yield (
+            f"Guard the argument as well as the result: pass {facts.code('at_least', low=facts.floor)} to {facts.op}. "
+            "For the log of a softmax or a sigmoid, work from the logits instead"
+        )
     else:
         yield f"Mask before {facts.op} as well as after it: give it a harmless value where it is dropped"
 
 
 def patches(site: PatchSite) -> Candidates:
     yield from ranges.finite_masks(site)
-    yield from guards.one_where_unused(site)
-    yield from guards.candidates(site)
+    yield from guards.one_unless_rewarded(site)
+    op = site.failing.diagnosis.op
+    is_probability = op and site.name == "log" and nearest(op.inputs[0], {"softmax", "sigmoid", "exp"}, {"div"})
+    yield from as_stopgap(_UNDERFLOWS if is_probability else None, guards.candidates(site, _BOUND))
     if isinstance(site.node, ast.expr) and site.gives_the_result:
         yield from offer("Replace the NaN in the result", site.rewrite([site.node], "zero_nans"), familiar=True)
 

@@ -130,7 +130,9 @@ def advice(facts: Facts) -> Iterator[str]:
 
 def patches(failing: FailingStep) -> Candidates:
     site, op = failing.blamed, failing.diagnosis.op
-    if site and site.name == "div":
+    # A library's optimizer is only changed where its own epsilon is large enough, and has not helped.
+    has_epsilon = op and (op.attrs.get("eps") or 0) > float(limits(failing.dtype).smallest_normal)
+    if site and (has_epsilon if failing.in_library else site.name == "div"):
         yield from guards.candidates(site)
     elif op:
         yield from _keyword(failing, failing.trace, op)

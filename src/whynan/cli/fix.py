@@ -46,6 +46,14 @@ def command(ctx: click.Context, run: Path | None, applies: bool, tests: bool, st
         raise click.UsageError(f"{'--steps' if steps else 'a command after the report'} is only for --test")
     report = storage.read_report(path)
     finding, fix, patch = _first_patch(report)
+    if not fix.patch:
+        if applies or tests:
+            raise InputError(
+                "the patch is for an installed library, which whynan never changes. `whynan fix` prints it"
+            )
+        _show(fix, patch)
+        _say("This is for an installed library. Send it to its authors, or use `git apply` in its site-packages.")
+        return
     if applies or tests or private.MASK in patch:  # the file holds the secrets that a patch needs to apply
         ownership.set_project(usual_options().project)
         edit = _edit_for(patch, fix.file_hashes)
@@ -76,8 +84,8 @@ def _first_patch(report: Report) -> tuple[Finding, Fix, str]:
     findings = [finding for finding in findings if finding.level != "note"] or findings
     fixes = [(finding, fix) for finding in findings for fix in finding.fixes if not fix.failed]
     for finding, fix in fixes:
-        if fix.verified and fix.patch:
-            return finding, fix, fix.patch
+        if fix.verified and (patch := fix.patch or fix.library_patch):
+            return finding, fix, patch
     _say("This report has no verified patch." if findings else "This report has no finding, so nothing to fix.")
     for _, advice in fixes:
         _say(f"help: {advice.title}")
@@ -112,12 +120,14 @@ def _edit_for(patch: str, hashes: dict[str, str]) -> _Edit:
     """Apply the patch in memory. The file must be in the user's project, and be as it was during the run."""
     from whynan.fixes import diffs
     from whynan.fixes.script import encoding_of
-    from whynan.source.ownership import may_patch
+    from whynan.source.ownership import is_user_file, may_patch
 
     name = diffs.file_of(patch)
     target = Path(name).resolve()
     if not may_patch(target, Path.cwd()):
         raise InputError(f"the patch is for {name}, which is outside this folder and its project. Nothing was changed")
+    if not is_user_file(str(target)):
+        raise InputError(f"the patch is for {name}, which belongs to an installed library. Nothing was changed")
     if not target.is_file():
         raise InputError(f"there is no {name} here. Run this in the folder where the program was started")
     try:

@@ -47,18 +47,21 @@ def at_blamed_site(own: Callable[[PatchSite], Candidates]) -> Patches:
     return patches
 
 
-def try_patches(diagnosis: Diagnosis, patches: Patches) -> list[Tried]:
-    """Try the candidates in order, and return the attempts that are worth telling of."""
+def try_patches(diagnosis: Diagnosis, patches: Patches | None, in_library: bool = False) -> list[Tried]:
+    """Try the candidates in order, and return the attempts that are worth telling of.
+
+    They change the user's own code, or with `in_library` the library's line where the value was born.
+    """
     trace, tried = diagnosis.trace, list[Tried]()
-    if trace is None or diagnosis.born is None:
+    if not (patches and trace and diagnosis.born):
         return []
     try:
         if trial := trial_for(trace, in_update=diagnosis.finding.phase == "update"):
             with np.errstate(all="ignore"):
-                for attempt in _trials(FailingStep(diagnosis, trial), patches):
+                for attempt in _trials(FailingStep(diagnosis, trial, in_library), patches):
                     tried.append(attempt)
     except deadline.OutOfTime:
-        diagnosis.finding.notes.append("the time limit came before every patch had been tried.")
+        diagnosis.finding.set_note("the time limit came before", "every patch had been tried.")
     except Exception:  # the finding must not be lost for the sake of a patch
         if os.environ.get("WHYNAN_DEBUG"):
             raise
@@ -88,10 +91,13 @@ def _trials(failing: FailingStep, patches: Patches) -> Iterator[Tried]:
 
 
 def _variants(failing: FailingStep, candidate: Candidate) -> Iterator[Candidate]:
-    """The ways to spread one change: over the copies of its expression, alone, and over all readers of its variable."""
+    """The ways to spread one change: over the copies of its expression, alone, and over all readers of its variable.
+
+    A library's copies serve other programs, and nothing here would test them.
+    """
     changed = {part.node for part in candidate.parts if isinstance(part, Wrap)}
     copies = [copy for part in candidate.parts for copy in _copies(failing, part) if copy.node not in changed]
-    if copies:
+    if copies and not failing.in_library:
         yield dataclasses.replace(candidate, parts=[*candidate.parts, *copies])
     yield candidate
     if any(part.alike for part in candidate.parts):

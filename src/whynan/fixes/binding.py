@@ -56,7 +56,7 @@ class Binding:
 
     def __init__(self, script: EditableFile, trial: Trial) -> None:
         self._script, self._calls = script, trial.calls
-        places = {op: (op.location, op.name) for op in trial.calls if op.location and op.location.file == script.name}
+        places = {op: (place, op.name) for op in trial.calls if (place := script.place_of(op))}
         nodes = {place: find_node(script, *place, FRAMEWORKS[trial.backend]) for place in set(places.values())}
         self._node_of = {op: node for op, place in places.items() if (node := nodes[place])}
         self._run_of: dict[Op, Execution] = {}

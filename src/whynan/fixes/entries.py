@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import dataclasses
 import itertools
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan.analysis.graph import Readers, ancestors, role_of
+from whynan.analysis.graph import Readers, role_of
 from whynan.analysis.numbers import Taint, is_float, ordinary
 from whynan.analysis.runs import survey
 from whynan.fixes import expressions, guards
@@ -19,6 +20,7 @@ from whynan.fixes.spelling import literal
 from whynan.model.finding import MADE
 from whynan.model.framework import NUMPY
 from whynan.model.trace import Op, Tensor, Value
+from whynan.ops.naming import name_of
 from whynan.ops.vocabulary import MOVES, names
 
 if TYPE_CHECKING:
@@ -27,8 +29,9 @@ if TYPE_CHECKING:
 _PASSES_ON = MOVES | {"index", "cast"}
 _TAKES_ALL_DATA = names("fit evaluate predict train_on_batch")
 _MAX_ENTRIES = 4
-_REACH = 64
 _AS_REAL = "the model then takes those zeros for real values"
+_NOT_RUN = "the program goes on to compute with that 0 before the step, and those lines were not run again"
+_ZERO_INSTEAD = "what was NaN is then 0. That line ran before the step, so the step was tested with this 0 in place"
 _STILL_COUNTED = "it still counts in the mean, so the loss reads a little lower"
 
 
@@ -44,10 +47,11 @@ def candidates(failing: FailingStep, *, is_masked: bool, was_made: bool) -> Cand
     made_at = failing.site(origin.location, origin.op or "") if origin and was_made else _made_in_numpy(failing)
     name = "zero_non_finite" if array is not None and np.isinf(array).any() else "zero_nans"
     if made_at and name == "zero_nans":
-        yield from _zero_at_birth(made_at, born)
+        yield from as_stopgap(_NOT_RUN if _is_computed_on(made_at) else None, _zero_at_birth(made_at, born))
     # A gradient that is written by hand reads the data again, where no trial would see it.
     if born.source.role not in ("weight", "buffer", "state") and failing.backend.differentiates:
-        is_own = (made_at or was_made) and not is_masked
+        was_seen_made = failing.finding.made_at and not any(record.file for record in failing.finding.records)
+        is_own = (made_at or was_made or was_seen_made) and not is_masked
         why = "the program's own code makes these values, and 0 is not what it meant" if is_own else None
         yield from as_stopgap(why, _at_entries(_entries(failing, born), name, is_masked))
 
@@ -59,6 +63,21 @@ def _made_in_numpy(failing: FailingStep) -> PatchSite | None:
     return site and dataclasses.replace(site, written_in=NUMPY.name)
 
 
+def _is_computed_on(site: PatchSite) -> bool:
+    """Whether more arithmetic lies between an expression and the step, which would then not be given its 0.
+
+    The value is followed through variables and out of functions, as far as the first line of the step.
+    """
+    script, ran, carriers = site.script, site.binding.nodes(), [site.node]
+    for node in carriers:
+        outers = itertools.islice(script.around(node), 1, None)
+        if any(name_of(outer) in expressions.MATHEMATICS and outer not in ran for outer in outers):
+            return True
+        step = min((other.lineno for other in ran if other.lineno >= node.lineno), default=math.inf)
+        carriers += [use for use in script.uses_of_result(node) if use not in carriers and use.lineno < step]
+    return False
+
+
 def _zero_at_birth(site: PatchSite, born: Value) -> Candidates:
     """Guard the division or the mean that made the value before the step.
 
@@ -68,12 +87,12 @@ def _zero_at_birth(site: PatchSite, born: Value) -> Candidates:
     def zero_if_made_there(value: Value, tensor: Tensor) -> Array | None:
         if not is_float(value.dtype) or tensor.is_finite():
             return None
-        at = value.producer and site.failing.site(value.producer.location, value.producer.name)
+        at = value.producer and site.failing.site_of(value.producer)
         if value is born or (at and at.node is site.node):
             return np.nan_to_num(ordinary(tensor.numpy()), posinf=0.0, neginf=0.0)
         return None
 
-    marks: dict[str, Any] = {"caveat": "what was NaN is then 0", "exact": True, "replace": zero_if_made_there}
+    marks: dict[str, Any] = {"caveat": _ZERO_INSTEAD, "exact": True, "replace": zero_if_made_there}
     if site.name == "div":
         yield from guards.one_where_unused(site, **marks)
         eps = 1e-4 if born.dtype == "float16" else 1e-8
@@ -108,7 +127,9 @@ def _at_entries(sites: list[PatchSite], name: str, is_masked: bool) -> Candidate
     unlabelled: list[Part | None] = []
     masks: list[Part | None] = []
     for site in sites:
-        spoiled = (child for child, value, array in site.arrays() if not np.isfinite(array).all() and _is_data(value))
+        spoiled = (
+            child for child, value, array in site.arrays() if not np.isfinite(array).all() and guards.is_data(value)
+        )
         for child in dict.fromkeys(spoiled):
             zeros.append(site.guard(child, name))
             if predicted := _compared_with(site, child):
@@ -133,7 +154,7 @@ def _compared_with(site: PatchSite, target: ast.expr) -> ast.expr | None:
     if not any(name == "sub" or name.endswith("_loss") for name in names):
         return None
     shape = arrays[target][1].shape
-    return next((c for c, (value, array) in arrays.items() if array.shape == shape and not _is_data(value)), None)
+    return next((c for c, (value, array) in arrays.items() if array.shape == shape and not guards.is_data(value)), None)
 
 
 def _is_a_copy(value: Value) -> bool:
@@ -142,12 +163,7 @@ def _is_a_copy(value: Value) -> bool:
 
 def _site_that_ran(failing: FailingStep, op: Op) -> PatchSite | None:
     """The expression of an op. Inside code that is only run as a whole, it is the call of that code."""
-    site = failing.site(op.location, op.name)
+    site = failing.site_of(op)
     if site and not site.runs and "call" in op.attrs:
         return failing.site(failing.trial.calls[op.attrs["call"]].location)
     return site
-
-
-def _is_data(value: Value) -> bool:
-    """Whether it was computed without any weight."""
-    return "weight" not in map(role_of, itertools.islice(ancestors([value]), _REACH))

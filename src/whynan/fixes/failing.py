@@ -20,7 +20,7 @@ from whynan.fixes.writing import canonical
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import Location
 from whynan.model.framework import FRAMEWORKS, KERAS
-from whynan.model.trace import Trace, Value
+from whynan.model.trace import Op, Trace, Value
 from whynan.model.trial import Changes, Outcome, Trial
 from whynan.ops.naming import name_of
 from whynan.ops.spec import OpSpec
@@ -34,9 +34,13 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorEx
 
 
 class FailingStep:
-    """A diagnosis with the trial that runs its step again. It keeps the files and the runs that candidates share."""
+    """A diagnosis with the trial that runs its step again. It keeps the files and the runs that candidates share.
 
-    def __init__(self, diagnosis: Diagnosis, trial: Trial) -> None:
+    With `in_library`, each op is seen at its line in an installed library, and only such files can be changed.
+    """
+
+    def __init__(self, diagnosis: Diagnosis, trial: Trial, in_library: bool = False) -> None:
+        self.in_library = in_library
         self.diagnosis, self.finding, self.trial = diagnosis, diagnosis.finding, trial
         self.backend = FRAMEWORKS[trial.backend]
         self._scripts: dict[str, EditableFile | None] = {}
@@ -59,16 +63,19 @@ class FailingStep:
     @property
     def was_never_sound(self) -> bool:
         """Whether the blamed part of a loss has had no finite value at all, in an earlier step or in this one."""
-        elements = self.finding.elements
         has_loss = self.backend.differentiates and any(symptom.kind == "loss" for symptom in self.trace.symptoms)
-        return (
-            has_loss and not self.finding.step and elements is not None and elements.count == math.prod(elements.shape)
-        )
+        return has_loss and not self.finding.step and self.is_all_lost
+
+    @property
+    def is_all_lost(self) -> bool:
+        """Whether the blamed result has no finite element."""
+        elements = self.finding.elements
+        return elements is not None and elements.count == math.prod(elements.shape)
 
     def script(self, location: Location) -> EditableFile | None:
-        """The file of a location. None if it is not the user's, or cannot be read."""
+        """The file of a location. None if it may not be changed, or cannot be read."""
         if location.file not in self._scripts:
-            self._scripts[location.file] = EditableFile.load(location)
+            self._scripts[location.file] = EditableFile.load(location, self.in_library)
         return self._scripts[location.file]
 
     def site(self, location: Location | None, operation: str = "") -> PatchSite | None:
@@ -78,10 +85,13 @@ class FailingStep:
             return PatchSite(self, script, node) if node else None
         return None
 
+    def site_of(self, op: Op) -> PatchSite | None:
+        return self.site(op.library if self.in_library else op.location, op.name)
+
     @property
     def blamed(self) -> PatchSite | None:
         op = self.diagnosis.op
-        return self.site(op.location, op.name) if op else None
+        return self.site_of(op) if op else None
 
     def baseline(self, keep: Iterable[Value] = ()) -> Outcome:
         """The trial with no change. It is only run again for values that it has not kept yet."""
@@ -93,7 +103,7 @@ class FailingStep:
 
 @dataclass
 class PatchSite:
-    """One expression in the user's source."""
+    """One expression in the source."""
 
     failing: FailingStep
     script: EditableFile
@@ -132,7 +142,7 @@ class PatchSite:
 
         A call into a library's own code may return anything, such as a model's outputs by name.
         """
-        return self.failing.finding.library is None
+        return self.failing.in_library or self.failing.finding.library is None
 
     @property
     def dialect(self) -> str:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from whynan.analysis.graph import ancestors, role_of
 from whynan.fixes import expressions, sizes
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, offer
@@ -21,6 +23,7 @@ from whynan.ops.table import spec_of
 
 _FAMILIAR_EPSILON = 1e-8
 _REACH = 200
+_NEAR = 64
 
 
 def candidates(site: PatchSite, cost: str | None = None) -> Candidates:
@@ -38,6 +41,29 @@ def one_where_unused(site: PatchSite, **marks: Any) -> Candidates:
         yield from offer("Give log a 1 where its result is not used", site.guard(0, "one_unless_positive"), **marks)
     elif rule is _division:
         yield from offer("Divide by 1 where the divisor is 0", site.guard(site.spec.operand, "one_if_zero"), **marks)
+
+
+def one_unless_rewarded(site: PatchSite) -> Candidates:
+    """As `one_where_unused`, unless training could seek the 0 out: log(0) or 1 / 0 would then cost next to nothing.
+
+    It cannot where the operand is data, where the result is 0 / 0, or where the program itself tests for that 0.
+    """
+    diagnosis = site.failing.diagnosis
+    op = diagnosis.op
+    is_learned = op and not all(map(is_data, op.operands[-1:]))
+    is_infinite = op and np.isinf(diagnosis.arrays.get(op.outputs[0], np.inf)).any()
+    if not (is_learned and is_infinite) or (site.operands and _is_compared_with_zero(site)):
+        yield from one_where_unused(site)
+
+
+def _is_compared_with_zero(site: PatchSite) -> bool:
+    operand, scope = re.escape(ast.unparse(site.operands[-1])), ast.unparse(site.script.scope(site.node))
+    return bool(re.search(rf"(?<![\w.]){operand} (>|<=|==|!=) 0(\.0)?(?![\w.])", scope))
+
+
+def is_data(value: Value) -> bool:
+    """Whether it was computed without any weight."""
+    return "weight" not in map(role_of, itertools.islice(ancestors([value]), _NEAR))
 
 
 def mean_of_nothing(site: PatchSite, **marks: Any) -> Candidates:
@@ -106,7 +132,8 @@ def _probability(log: PatchSite) -> str:
 
 
 def _root(site: PatchSite) -> Candidates:
-    yield from _floors(site)
+    for sites in _alone_then_together(site, [site]):
+        yield from _floors(*sites)
     yield from _lost_epsilon(site, 0)
 
 
@@ -130,7 +157,7 @@ def _division(site: PatchSite) -> Candidates:
     length = site.at(site.script.definition(site.operands[position]))
     if length.name == "sqrt" or Kind.LENGTH in length.spec.kind:
         yield from (_root if length.name == "sqrt" else _length)(length)
-    yield from one_where_unused(site)
+    yield from one_unless_rewarded(site)
     yield from offer(f"Add {literal(floor)} to the divisor", site.guard(position, "plus", eps=floor))
     yield from _lost_epsilon(site, position)
 

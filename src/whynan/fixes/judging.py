@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,9 +18,9 @@ from whynan.fixes.failing import FailingStep
 from whynan.fixes.parts import Candidate, Elsewhere, Part, Wrap
 from whynan.fixes.script import Edit, EditableFile
 from whynan.model.finding import Fix
-from whynan.model.trace import Tensor, Trace, Value
-from whynan.model.trial import Changes, Outcome, Summary, TrialError
+from whynan.model.trial import Changes, Outcome, Summary, TrialError, outcome_of
 from whynan.ops.naming import name_of
+from whynan.source.ownership import installed_as
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -45,11 +45,13 @@ def as_fix(title: str, script: EditableFile, own: list[Edit]) -> tuple[Fix, dict
     text = script.edited(own)
     if text is None:
         raise TrialError("the edits do not make valid Python")
-    name = script.digest and source.name_in_a_patch(script.path)
+    name = script.digest and (installed_as if script.in_library else source.name_in_a_patch)(script.path)
     if not (name and script.digest):
         return Fix(f"{title}: " + ", ".join(f"`{' '.join(edit.text.split())}`" for edit in own)), {}
-    patch = diffs.unified(name, script.text, text)
-    return Fix(title, patch=patch, file_hashes={name: script.digest}), {script.path: text}
+    fix = Fix(title, patch=diffs.unified(name, script.text, text), file_hashes={name: script.digest})
+    if script.in_library:
+        fix.patch, fix.library_patch = None, fix.patch
+    return fix, {script.path: text}
 
 
 def judge(failing: FailingStep, candidate: Candidate) -> Tried:
@@ -71,7 +73,7 @@ def judge(failing: FailingStep, candidate: Candidate) -> Tried:
     if moved is not None and moved <= _BARELY:
         facts.append(f"sound values moved by {100 * moved:.2g}%" if moved > 1e-6 else "sound values unchanged")
     excess = steadiness.excess(failing, before, after, from_the_start=candidate.reshapes)
-    objection = _objection(failing, candidate, after, moved, excess)
+    objection = _objection(failing, candidate, before, after, moved, excess)
     if not objection and not candidate.replace and (later := steadiness.updated(failing, changes)):
         facts.append(f"loss {show(later.losses[-1])} after {len(later.losses) - 1} updates")
         objection = steadiness.drifts(failing, later, candidate.reshapes)
@@ -84,7 +86,7 @@ def judge(failing: FailingStep, candidate: Candidate) -> Tried:
 def _before_and_after(failing: FailingStep, candidate: Candidate, changes: Changes) -> tuple[Outcome, Outcome]:
     """Run the step without the candidate and with it. `changes` is filled with what the candidate changes."""
     if candidate.replace:
-        before, after = _on_trace(failing.trace, lambda *_: None), _on_trace(failing.trace, candidate.replace)
+        before, after = outcome_of(failing.trace), outcome_of(failing.trace, candidate.replace)
     else:
         before, after = _on_trial(failing, candidate, changes)
     if before.finite or [*map(len, _groups(before))] != [*map(len, _groups(after))]:
@@ -96,13 +98,13 @@ def _caveat(candidate: Candidate, after: Outcome, objection: str | None, excess:
     """All that the user should know before applying the patch."""
     own = None if candidate.stopgap else candidate.caveat
     caveats = [objection, own, excess]
-    if after.gradients and not any(gradient.norm for gradient in after.gradients):
+    if after.is_flat:
         caveats.append("every gradient of this step is then 0")
     return "; ".join(dict.fromkeys(filter(None, caveats))) or None
 
 
 def _objection(
-    failing: FailingStep, candidate: Candidate, after: Outcome, moved: float | None, excess: str | None
+    failing: FailingStep, candidate: Candidate, before: Outcome, after: Outcome, moved: float | None, excess: str | None
 ) -> str | None:
     """Why a patch that made the step finite is still not verified. None if there is no such reason."""
     if candidate.stopgap:
@@ -110,12 +112,14 @@ def _objection(
     if moved is not None and moved > _BARELY:
         by = f" by {100 * moved:.3g}%" if moved < math.inf else ""  # a move away from 0 has no percentage
         return f"it changes what is computed: values that were sound moved{by}"
+    if candidate.clamps and after.is_flat and not before.has_finite_loss:
+        return "this is only a stopgap: the model no longer learns"
     overflow, trend = steadiness.overflows(failing, after), failing.finding.trend
     if candidate.exact or candidate.reshapes:
         return overflow
     if trend and trend.onset is not None and failing.finding.phase == "forward":
         return "this is only a stopgap: the run was diverging already, and it does nothing about that"
-    return overflow or excess
+    return overflow or excess or steadiness.leap(failing, before, after)
 
 
 def _groups(outcome: Outcome) -> list[list[Summary]]:
@@ -146,20 +150,6 @@ def _products(failing: FailingStep, part: Part) -> list[Execution]:
         if isinstance(outer, ast.expr) and name_of(outer) == "mul":
             return failing.binding(part.script).runs(outer)
     return []
-
-
-def _on_trace(trace: Trace, replace: Callable[[Value, Tensor], Array | None]) -> Outcome:
-    """Run the recorded step with some of its values replaced, and gather the values that were its symptoms."""
-    outcome, kinds = Outcome(), {symptom.value: symptom.kind for symptom in trace.symptoms}
-
-    def visit(value: Value, tensor: Tensor) -> Array | None:
-        replacement = replace(value, tensor)
-        if value in kinds:
-            outcome.add(kinds[value], tensor.numpy() if replacement is None else replacement)
-        return replacement
-
-    trace.run(visit)
-    return outcome
 
 
 def describe(outcome: Outcome) -> str:

@@ -25,6 +25,11 @@ TRUNCATED_LABELS = LibraryAdvice(
     'cut off the answer: raise `max_length`, set the tokenizer\'s `truncation_side` to "left", or `filter` '
     "those rows out of the dataset. With a completion-only collator, check that its template is in the text",
 )
+UNALIGNED_CTC = LibraryAdvice(
+    r"transformers/models/.*ctc_loss",
+    "Drop the samples whose transcript is too long for their audio. Or set `ctc_zero_infinity=True` in the model's "
+    "configuration, which counts their loss as 0",
+)
 HALF_VAE = LibraryAdvice(
     r"autoencoder|AutoencoderKL|diffusers/.*\bvae\b",
     "This VAE's activations do not fit in float16. Load it with `torch_dtype=torch.float32`, or keep it so with "

@@ -72,6 +72,13 @@ def as_stopgap(why: str | None, candidates: Candidates) -> Candidates:
         yield candidate
 
 
+def at_a_cost(caveat: str | None, candidates: Candidates) -> Candidates:
+    """Give the candidates that have no caveat of their own this one."""
+    for candidate in candidates:
+        candidate.caveat = candidate.caveat or caveat
+        yield candidate
+
+
 @dataclass
 class Wrap(Part):
     """Wraps one operand of an expression in a form, whose further operands are `others`."""

@@ -26,7 +26,7 @@ def finite_masks(site: PatchSite, caveat: str | None = None) -> Candidates:
     value = sizes.mask_value(failing.dtype)
     behind = itertools.islice(ancestors(op.outputs if op else []), _REACH)
     forward = (maker for maker in makers(behind) if maker.phase != "backward")
-    sites = {found.node: found for maker in forward if (found := failing.site(maker.location, maker.name))}
+    sites = {found.node: found for maker in forward if (found := failing.site_of(maker))}
     parts = [part for maker in sites.values() for part in _infinite_literals(maker, value)]
     for some in (parts[:1], parts)[: len(parts)]:
         yield from offer(f"Mask with {literal(value)} instead of an infinity", *some, caveat=caveat)

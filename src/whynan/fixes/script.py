@@ -1,4 +1,4 @@
-"""One of the user's files: its syntax, what its names mean, and edits that leave the rest of its text alone."""
+"""A file that may be patched: its syntax, what its names mean, and edits that leave the rest of its text alone."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from whynan import source
 from whynan.model.finding import Location
+from whynan.model.trace import Op
 from whynan.model.trial import TrialError
 from whynan.source.syntax import SCOPES, SourceFile, Syntax, parse
 
@@ -39,29 +40,34 @@ def encoding_of(content: bytes) -> str:
 class EditableFile(SourceFile):
     """A file as it is on disk, byte for byte, since a patch must apply to it."""
 
-    def __init__(self, name: str, path: str, text: str, digest: str | None) -> None:
+    def __init__(self, name: str, path: str, text: str, digest: str | None, in_library: bool = False) -> None:
         super().__init__(text)
-        self.name, self.path = name, path
+        self.name, self.path, self.in_library = name, path, in_library
         self.digest = digest  # None where there is no file that a patch could name, as for a notebook's cell
         self.newline = next(iter(re.findall(r"\r\n|\n", text)), "\n")
 
     @classmethod
-    def load(cls, location: Location) -> EditableFile | None:
-        """Read the file of a location. None if it is not the user's, is too large, or cannot be decoded."""
+    def load(cls, location: Location, in_library: bool = False) -> EditableFile | None:
+        """Read the user's file at a location, or a library's. None if it is the other's, too large or not decodable."""
         path = os.path.normpath(source.absolute_path(location))
-        if not source.is_user_file(path if os.path.isfile(path) else location.file):
+        if source.is_user_file(path if os.path.isfile(path) else location.file) == in_library:
             return None
         try:
             if not os.path.isfile(path):
-                return cls(location.file, path, "".join(linecache.getlines(location.file)), None)
+                return cls(location.file, path, "".join(linecache.getlines(location.file)), None, in_library)
             with open(path, "rb") as file:
                 content = file.read(_MAX_BYTES + 1)
             if len(content) > _MAX_BYTES:
                 return None
             digest = hashlib.sha256(content).hexdigest()
-            return cls(location.file, path, content.decode(encoding_of(content)), digest)
+            return cls(location.file, path, content.decode(encoding_of(content)), digest, in_library)
         except (OSError, SyntaxError, ValueError):
             return None
+
+    def place_of(self, op: Op) -> Location | None:
+        """Where this file has an op, if it does."""
+        place = op.library if self.in_library else op.location
+        return place if place and place.file == self.name else None
 
     def block(self, statement: ast.AST) -> list[ast.stmt]:
         """The list of statements that a statement is in."""
@@ -123,6 +129,20 @@ class EditableFile(SourceFile):
             return scope if node.id in (parameter.arg for parameter in scope.args.args) else None
         return last if isinstance(last, ast.Assign) else None
 
+    def uses_of_result(self, node: Syntax) -> list[Syntax]:
+        """Where the value of a node's statement may be read next: by its variable, or as its function's result."""
+        statement, scope = self.statement(node), self.scope(node)
+        if isinstance(statement, ast.Return) and isinstance(scope, ast.FunctionDef):
+            return [
+                call
+                for call in self.nodes
+                if isinstance(call, ast.Call) and ast.unparse(call.func).endswith(scope.name)
+            ]
+        names = changed_by(statement) if hasattr(statement, "value") else set()
+        return [
+            use for use in ast.walk(scope) if isinstance(use, ast.Name) and use.id in names and use.lineno > node.lineno
+        ]
+
     def free_names(self, *wanted: str) -> Iterator[str]:
         """Names that the file does not use: those in `wanted`, and then numbered ones."""
         taken = {node.id for node in self.nodes if isinstance(node, ast.Name)} | self.variables
@@ -135,6 +155,8 @@ class EditableFile(SourceFile):
             return node
         last = self._last_change(node)
         if isinstance(last, ast.Assign) and [ast.unparse(target) for target in last.targets] == [node.id]:
+            return self.definition(last.value)
+        if isinstance(last, ast.AnnAssign) and last.value and ast.unparse(last.target) == node.id:
             return self.definition(last.value)
         return node
 

@@ -79,7 +79,6 @@ _FORMS: dict[str, dict[str, str]] = {
         "at_least": "_0.clamp_min({low})",
         "at_most": "_0.clamp_max({high})",
         "between": "_0.clamp({low}, {high})",
-        "one_unless_positive": "torch::where(_0 > 0, _0, 1.0)",
         "zero_nans": "torch::nan_to_num(_0)",
         "safe_norm": "(_0.square().sum() + {eps}).sqrt()",
         "safe_mean": "_0.sum() / std::max<int64_t>(_0.numel(), 1)",

@@ -198,7 +198,7 @@ def _belonging_to(site: PatchSite, found: list[tuple[FormMatch, Rewrite]]) -> li
         return []
     statement = site.script.statement
     parts = [part for m, part in found if shared.intersection(m.read) or statement(part.node) is statement(site.node)]
-    written = {part.form for part in parts}
+    written = {part.form for part in parts if not site.failing.in_library}
     return parts + [replace(p, alike=True) for _, p in found if p not in parts and p.form in written and not p.name]
 
 

@@ -23,6 +23,7 @@ _USUAL_RATE = 1e-3
 _RECENT_STEPS = 20
 _LOSS_ROOM = 10  # times the size of the recent losses, or the span of them if that is more
 _GRADIENT_ROOM = 1e3
+_WEIGHT_ROOM = 10
 _UNHEARD_OF = 1e6  # for a loss or a gradient norm, where there is no earlier step to go by
 _SQUARE_OVERFLOWS = 1e19  # in float32, as in Adam or in clipping
 
@@ -49,6 +50,14 @@ def excess(failing: FailingStep, before: Outcome, outcome: Outcome, from_the_sta
     if norm > (_GRADIENT_ROOM * max(*norms, 1.0) if norms else _UNHEARD_OF):
         usual = f", against at most {show(max(norms))} before" if norms else ""
         return f"the gradient norm of this step is then {show(norm)}{usual}"
+    return None
+
+
+def leap(failing: FailingStep, before: Outcome, outcome: Outcome) -> str | None:
+    """Says so if a guarded update throws a weight far beyond the sound ones, as a division by a floor can."""
+    old, new = (max((result.peak for result in each.results), default=0.0) for each in (before, outcome))
+    if failing.finding.phase == "update" and new > _WEIGHT_ROOM * max(old, 1.0):
+        return f"the update then takes a weight to {show(new)}"
     return None
 
 

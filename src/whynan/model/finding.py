@@ -117,6 +117,7 @@ class Fix:
     caveat: str | None = None  # what else it changes, such as the objective
     failed: bool = False  # it was tried, and did not help
     file_hashes: dict[str, str] = field(default_factory=dict)  # SHA-256 of each patched file, as it was
+    library_patch: str | None = None  # in place of `patch`: a diff that applies in the library's site-packages
 
 
 @dataclass

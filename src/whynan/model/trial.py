@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan.model.trace import Op, Trace, Value
+from whynan.model.trace import Op, Tensor, Trace, Value
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -52,6 +52,7 @@ class Summary:
 
     finite: bool
     norm: float
+    peak: float  # of the finite elements
     sample: Array
 
     @classmethod
@@ -59,7 +60,8 @@ class Summary:
         flat = np.asarray(array).reshape(-1)
         flat = (np.abs(flat) if flat.dtype.kind == "c" else flat).astype(np.float64)
         finite = not np.isnan(flat).any() if may_be_infinite else bool(np.isfinite(flat).all())
-        return cls(finite, float(np.linalg.norm(flat)), flat[:: flat.size // _SAMPLE + 1].copy())
+        peak = float(np.abs(flat).max(initial=0, where=np.isfinite(flat)))
+        return cls(finite, float(np.linalg.norm(flat)), peak, flat[:: flat.size // _SAMPLE + 1].copy())
 
 
 @dataclass
@@ -79,6 +81,11 @@ class Outcome:
         return bool(self.losses) and all(loss.finite for loss in self.losses)
 
     @property
+    def is_flat(self) -> bool:
+        """Whether there are gradients, and all of them are 0."""
+        return bool(self.gradients) and not any(gradient.norm for gradient in self.gradients)
+
+    @property
     def loss(self) -> float:
         return float(np.mean([loss.sample.mean() for loss in self.losses]))
 
@@ -95,6 +102,20 @@ class Outcome:
     @classmethod
     def of(cls, changes: Changes) -> Outcome:
         return cls(slopes=None if changes.shifts is None else {})
+
+
+def outcome_of(trace: Trace, replace: Callable[[Value, Tensor], Array | None] = lambda *_: None) -> Outcome:
+    """Run a recorded step with some of its values replaced, and gather the values that were its symptoms."""
+    outcome, kinds = Outcome(), {symptom.value: symptom.kind for symptom in trace.symptoms}
+
+    def visit(value: Value, tensor: Tensor) -> Array | None:
+        replacement = replace(value, tensor)
+        if value in kinds:
+            outcome.add(kinds[value], tensor.numpy() if replacement is None else replacement)
+        return replacement
+
+    trace.run(visit)
+    return outcome
 
 
 class Trial(ABC):

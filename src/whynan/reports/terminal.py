@@ -218,7 +218,8 @@ class _Screen:
         return "".join(self.bars[round(log / max(*logs, 1.0) * (len(self.bars) - 1))] for log in logs)
 
     def _fix(self, fix: Fix, first: bool) -> Iterator[Text]:
-        if first or fix.patch:
+        patch = fix.patch or fix.library_patch or ""
+        if first or patch:
             yield Text()
         if fix.verified:
             yield from self._wrapped("fix: ", "bold green", _with_evidence(fix, "tested on the failing step: "))
@@ -226,7 +227,9 @@ class _Screen:
             yield from self._wrapped("help: ", "bold cyan", _with_evidence(fix))
         if fix.caveat:
             yield from self._wrapped("     but: ", "yellow", fix.caveat)
-        for number, sign, row in _changed_lines(fix.patch or ""):
+        if fix.library_patch:
+            yield from self._wrapped("     in: ", _GUTTER, f"the installed library's {', '.join(fix.file_hashes)}")
+        for number, sign, row in _changed_lines(patch):
             style = "green" if sign == "+" else "red"
             yield _text((f"{number:>{len(self.margin)}} ", _GUTTER), (f"{sign} {row}", style))
 

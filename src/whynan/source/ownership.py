@@ -41,18 +41,21 @@ def is_user_file(filename: str) -> bool:
     inside = [filename[len(folder) - 1 :] for folder in _project if filename.startswith(folder)]
     if any(not _is_in_a_library_folder(rest) for rest in inside):  # a project may hold its own environment
         return True
-    return not (_is_in_a_library_folder(filename) or filename.startswith(_STANDARD_LIBRARY) or _was_installed(filename))
+    return not (_is_in_a_library_folder(filename) or filename.startswith(_STANDARD_LIBRARY) or installed_as(filename))
 
 
 def _is_in_a_library_folder(path: str) -> bool:
     return any(folder in path for folder in _PACKAGE_FOLDERS + _DOWNLOADS)
 
 
-def _was_installed(filename: str) -> bool:
-    """As `pip install --target` does, into a folder of any name."""
+def installed_as(filename: str) -> str | None:
+    """A library's file as seen from its `site-packages`, or from the folder that `pip install --target` filled."""
+    for folder in _PACKAGE_FOLDERS:
+        if folder in filename:
+            return filename.rpartition(folder)[2]
     folders = (os.path.join(entry, "") for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry))
-    tops = ((folder, filename[len(folder) :].partition(os.sep)[0]) for folder in folders if filename.startswith(folder))
-    return any(top in _installed_in(folder) for folder, top in tops)
+    names = ((folder, filename[len(folder) :]) for folder in folders if filename.startswith(folder))
+    return next((name for folder, name in names if name.partition(os.sep)[0] in _installed_in(folder)), None)
 
 
 @functools.lru_cache(maxsize=256)

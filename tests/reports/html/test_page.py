@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from whynan.model.finding import Elements, Finding, Location, Picture, Report, Trend
+from whynan.model.finding import Elements, Finding, Fix, Location, Picture, Report, Trend
 from whynan.reports.html import charts, pictures, render, render_inline, source
 
 MARKUP = "</title></style></code><script>alert(1)</script><img src=x onerror=\"alert('1')\">{{ 7*7 }}&amp;"
@@ -114,3 +114,9 @@ def test_any_numbers_give_finite_geometry(trend, elements, picture):
 def test_a_finding_shows_its_level(level, colour):
     page = render_inline(Finding("overflow", "exp(100) made the loss infinite", step=4, level=level))
     assert f'class="tag {colour}"' in page and f"{level} · step 4" in Page(page).text
+
+
+def test_a_librarys_patch_is_shown_and_is_called_one():
+    fix = Fix("Guard it", True, library_patch="--- a/lib.py\n+++ b/lib.py\n@@ -1 +1 @@\n-old\n+guarded\n")
+    text = Page(render(Report(findings=[Finding("log-of-zero", "", fixes=[fix])]))).text
+    assert "This changes an installed library" in text and "+guarded" in text

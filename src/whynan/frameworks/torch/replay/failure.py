@@ -136,7 +136,7 @@ class Failure:
         trace = ProgramTrace(
             capture.program, self.tape.step, framework=self.framework, batch_size=self.tape.batch_size, notes=notes
         )
-        trace.replay = replay
+        trace.replay, trace.failure = replay, self
         drawing = (i.attrs.get("call") for i in capture.program.instructions if i.random_state is not None)
         if any(isinstance(call, int) and replay.calls[call].kind & kinds.COMPILED for call in drawing):
             trace.known_difference = _COMPILED_DRAWS

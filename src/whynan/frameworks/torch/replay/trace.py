@@ -38,6 +38,7 @@ class ProgramTrace(Trace):
         self.program = program
         self.lowering = Lowering(program)
         self.replay: Replay | None = None  # the recorded calls, while the user's program is still there
+        self.failure: Any = None  # the `Failure` that made this trace, and can make it again with patched code
         self.unwritten_fill = 0.0  # what `torch.empty` holds, as real leftovers differ from run to run
         super().__init__(
             framework=framework, step=step, ops=self.lowering.ops, symptoms=self.lowering.symptoms, **details

@@ -12,17 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from whynan.analysis.graph import role_of
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import kinds
 from whynan.frameworks.torch.record.sites import locations
+from whynan.frameworks.torch.record.snapshot import Snapshot
 from whynan.frameworks.torch.record.tape import Call, Made
+from whynan.frameworks.torch.replay.failure import Failure
 from whynan.frameworks.torch.replay.player import Player, Replay
 from whynan.frameworks.torch.replay.sandbox import Sandbox
 from whynan.frameworks.torch.replay.trace import ProgramTrace
 from whynan.frameworks.torch.tensors import map_nested, tensors_in, to_numpy
 from whynan.model.finding import Phase
-from whynan.model.trace import Op, Role, Source, Value
-from whynan.model.trial import Changes, Formula, Outcome, Trial, TrialError
+from whynan.model.trace import Op, Role, Source, Tensor, Value
+from whynan.model.trial import Changes, Formula, Outcome, Trial, TrialError, outcome_of
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -33,8 +36,30 @@ _PACKED = (Made, torch.Tensor)
 
 
 def prepare(trace: ProgramTrace, in_update: bool) -> Trial | None:
+    if in_update and trace.failure and (update := trace.failure.update):
+        return UpdateTrial(trace.failure, trace.ops, update.before)
     outputs_only = any(symptom.kind == "output" for symptom in trace.symptoms)
     return TorchTrial(trace.replay, "output" if outputs_only else "weight") if trace.replay else None
+
+
+class UpdateTrial(Trial):
+    """An optimizer's step is not on the tape. So the optimizer itself is called again, with its patched source."""
+
+    backend = "torch"
+
+    def __init__(self, failure: Failure, ops: list[Op], before: Snapshot | None) -> None:
+        self._failure, self._before, self.calls, self.whole_calls = failure, before, [], ops
+
+    def run(self, changes: Changes, keep: Collection[Value] = ()) -> Outcome:
+        with _patched_functions(changes.files):
+            return Outcome(results=outcome_of(self._failure.trace(), self._stand_in).results)
+
+    def _stand_in(self, value: Value, tensor: Tensor) -> Array | None:
+        """With no copy from before the update, a spoiled weight is 0. That would hide a term that grows with it."""
+        if self._before or role_of(value) != "weight":
+            return None
+        weights = tensor.numpy()
+        return weights + (weights == 0)
 
 
 class TorchTrial(Trial):
@@ -61,7 +86,7 @@ class TorchTrial(Trial):
         phase: Phase = "backward" if call.kind & kinds.BACKWARD else "forward"
         attrs = {"autocast": bool(call.autocast)}
         passed_on = {value: value.producer for value in outputs if value in inputs}  # as by `broadcast_tensors`
-        op = Op(name.strip("_"), inputs, outputs, phase, locations(call.site)[0], attrs=attrs)
+        op = Op(name.strip("_"), inputs, outputs, phase, *locations(call.site), attrs=attrs)
         for value, producer in passed_on.items():
             value.producer = producer
         return op
@@ -88,7 +113,8 @@ class TorchTrial(Trial):
             self._errors = len(player.errors) if self._errors is None else self._errors
             if len(player.errors) > self._errors:
                 raise TrialError(str(player.errors[-1][1]))
-            losses = {id(packed) for packed, _ in replay.tape.losses} or self._go_back(player)
+            scalars = self._go_back(player)
+            losses = {id(packed) for packed, _ in replay.tape.losses} or scalars
             gradients = {id(packed) for packed, _ in replay.tape.gradients}
             with compat.dispatch_modes_off():
                 for packed in replay.wanted:
@@ -153,7 +179,7 @@ class _Splice:
         if op.name == "mul" and _is_loss_scaling(call):
             args = [args[0], 1.0]  # a scale that is too large is no fault of the code, and the scaler would lower it
         result = self._player.invoke(position, call, args, kwargs | changes.keywords.get(op, {}))
-        if op.name in _CASTS and not op.outputs and op.operands and result is not args[0]:
+        if op.name in _CASTS and not op.outputs and op.operands and torch.is_tensor(result) and result is not args[0]:
             self._converted[op.operands[0]] = result  # it changed nothing at first, so the tape has no result for it
         if op.outputs and op.outputs[0] in changes.results and op.outputs[0].producer is op:
             self._note(op.outputs[0], result)
