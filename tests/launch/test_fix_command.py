@@ -11,7 +11,7 @@ from support.inprocess import watch_script
 from whynan.cli import fix as fix_command
 from whynan.cli import main
 from whynan.fixes import diffs
-from whynan.launch import retest
+from whynan.launch import trying
 from whynan.launch.collector import Collector
 from whynan.model.finding import Finding, Fix, Report
 from whynan.reports import storage
@@ -93,11 +93,11 @@ def patched_run(monkeypatch):
     """Stands in for the run of the patched program. Its `findings` can be set, and its `command` is what was run."""
     report = Report(steps=5, watched=["torch"], exit_status=0)
 
-    def supervise(command, options, json_path, html_path):
+    def supervise(command, options, json_path, html_path, environment):
         report.command = command
         storage.write_json(json_path, report)
 
-    monkeypatch.setattr(retest, "supervise", supervise)
+    monkeypatch.setattr(trying, "supervise", supervise)
     return report
 
 

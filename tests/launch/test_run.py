@@ -53,7 +53,7 @@ def test_a_finding_gives_status_3_and_a_strict_report(tmp_path):
     json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
     assert "log-of-zero" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "\x1b" not in outcome.stderr
-    assert sorted(os.listdir(tmp_path)) == ["report.html", "report.json", "train.py"]
+    assert sorted(os.listdir(tmp_path)) == [".whynan", "report.html", "report.json", "train.py"]
 
 
 def test_python_children_of_a_shell_command_are_watched(tmp_path):

@@ -152,6 +152,7 @@ class Finding:
     received_by: list[int] = field(default_factory=list)  # the other ranks that the value reached
     capsule: str | None = None
     saved_state: str | None = None  # the file or folder with the state from before a stop
+    resume: str | None = None  # how to load that
     weights: WeightState | None = None  # what `state` says, for programs
     exemption: str | None = None  # how to tell whynan that this is on purpose, where it fails the run
     records: list[Record] = field(default_factory=list)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
 Policy = Literal["stop", "skip", "sanitize", "rollback", "continue"]
@@ -32,7 +32,8 @@ class Options:
     send_to: tuple[Destination, ...] = ()
     save_on_stop: str | None = None
     time_limit: float = DEFAULT_TIME_LIMIT_S  # of one diagnosis
-    keep: str | None = None  # the run's folder in `.whynan`, which is only made once there is something to keep
+    # The run's folder in `.whynan`, which is only made once there is something to keep.
+    keep: str | None = field(default=None, compare=False)
     start_from: str | None = None  # under `whynan rerun`, the folder with the step to put in place
     follows_data: bool = False  # under `whynan rerun`, the preparation of the data is watched
     max_steps: int = 0  # under `whynan rerun` and `fix --test`, the program is ended after this many updates

@@ -79,7 +79,7 @@ class LivePrinter:
 
 def _last_words(finding: Finding) -> str:
     """What a stop has added to a finding that was printed while the run went on."""
-    clauses = [*finding.notes[-1:], finding.state or ""]
+    clauses = [*finding.notes[-1:], finding.state or "", finding.resume or ""]
     return " ".join(f"{clause[:1].upper()}{clause[1:].rstrip('.')}." for clause in clauses if clause)
 
 

@@ -181,6 +181,8 @@ class _Screen:
             yield "note", note
         if finding.state:
             yield "state", finding.state
+        if finding.resume:
+            yield "kept", f"the state from before this step. {finding.resume}"
         if finding.exemption:
             yield "allow", f"if this is on purpose, {finding.exemption}"
         if finding.capsule:

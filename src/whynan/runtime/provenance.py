@@ -115,6 +115,8 @@ class Provenance:
         if key not in self._fetched and len(self._fetched) < _MAX_FETCHED:
             try:
                 self._fetched[key] = observe(lambda: delivery.fetch(record.sample or 0))
+            except NotImplementedError:  # the dataset hands out whole batches only
+                return
             except Exception as error:
                 if belongs_to_program(error):
                     raise

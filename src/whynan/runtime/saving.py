@@ -35,7 +35,7 @@ def save_state(run: WatchedRun, step: Step, state: State, finding: Finding) -> N
     path, how = _write(run, to_resume, asked, "the weights were not saved")
     if how:
         finding.saved_state = display_path(str(path))
-        finding.set_note("the state from before this step is saved.", how.replace("PATH", repr(finding.saved_state)))
+        finding.resume = how.replace("PATH", repr(finding.saved_state))
     for saver in for_rerun if folder else ():
         is_there = saver is to_resume and not asked
         if not (how if is_there else _write(run, saver, None, "`whynan rerun` will have to run from the start")[1]):

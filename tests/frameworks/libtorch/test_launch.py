@@ -25,7 +25,7 @@ def test_an_assert_ends_in_a_finding_and_status_3(scenarios, line_of, tmp_path):
     assert (outcome.status, outcome.report["exit_status"], outcome.report["steps"]) == (3, -signal.SIGABRT, 4)
     assert outcome.stderr.index("Assertion") < outcome.stderr.index("error[divide-by-zero]")
     assert f"train.cpp:{line_of('zero_norm')} in loss_that_fails_at" in outcome.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".whynan", "report.json"]
 
 
 def test_an_unnoticed_evaluation_runs_to_its_end_and_gets_a_note(scenarios, tmp_path):

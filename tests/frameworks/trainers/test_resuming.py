@@ -35,7 +35,7 @@ def test_a_resumed_trainer_ends_on_the_weights_of_one_that_never_stopped(step, o
     is_sound = f"trainer.state.global_step != {step} or not module.training"
     for _ in range(1 + len(options)):  # the second stop replaces the folder of the first
         finding = watch_script(tmp_path, TRAINER.format(is_sound=is_sound, path=None), **options).finding
-    assert f"resume_from_checkpoint={finding.saved_state!r}" in " ".join(finding.notes)
+    assert f"resume_from_checkpoint={finding.saved_state!r}" in finding.resume
     assert os.listdir(tmp_path / "out") == [f"checkpoint-{step // 2 * 2}"]
     resumed = run_script(tmp_path, TRAINER.format(is_sound=True, path=os.path.join(ROOT, finding.saved_state)))
     whole = run_script(tmp_path, TRAINER.format(is_sound=True, path=None))

@@ -7,7 +7,7 @@ import math
 import os
 from typing import Any
 
-from whynan.frameworks.keras import scopes
+from whynan.frameworks.keras import compat, scopes
 from whynan.model.step import Saver
 from whynan.records.counters import counters
 
@@ -19,6 +19,8 @@ def savers() -> list[Saver]:
     """There is none unless a model is training. Only its weights are saved, as a whole model needs code to load it."""
     model = scopes.running_model()
     if model is None or getattr(model, "optimizer", None) is None:
+        return []
+    if compat.is_stateless():  # inside a step, where the variables would be filled for that step alone, and then lost
         return []
     size = 4 * sum(math.prod(variable.shape) for variable in (*model.weights, *model.optimizer.variables))
     return [Saver(f"last{_SUFFIX}", size, functools.partial(_write, model))]
