@@ -26,7 +26,7 @@ TRUNCATED_LABELS = LibraryAdvice(
     "those rows out of the dataset. With a completion-only collator, check that its template is in the text",
 )
 UNALIGNED_CTC = LibraryAdvice(
-    r"transformers/models/.*ctc_loss",
+    r"transformers/.*ctc_loss",
     "Drop the samples whose transcript is too long for their audio. Or set `ctc_zero_infinity=True` in the model's "
     "configuration, which counts their loss as 0",
 )

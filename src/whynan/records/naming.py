@@ -71,6 +71,8 @@ def name_records(batch: Batch | None, delivery: Delivery | None, budget: Budget)
                     f" The step also reads `{cut.table.name}`." for cut in lookups[:1] if cut.table.name
                 )
                 diagnosis.finding.notes.append(f"no record was shown to be at fault.{tables_read}")
+                if diagnosis.finding.phase == "input" and diagnosis.finding.op and lookups:
+                    diagnosis.finding.phase = "forward"  # it was computed before the model, and not from the input
                 return []
         for sample in batch.samples[:_MAX_SAMPLES]:
             delivered = delivery.records(sample) if delivery else []

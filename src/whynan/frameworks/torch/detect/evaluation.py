@@ -60,7 +60,7 @@ class Evaluation:
             return
         _, test, answer = tape.last_test
         found = not answer.all() if test.name == "isfinite" else answer.any()
-        if found and any(map(_uses_weights, tape.calls_behind(test.args[0]))):
+        if found and tape.calls_behind(test.args[0]):  # it was computed, unlike a table with gaps
             self.report_result(tape, test.args[0], test.site)
 
     def after_model(self, recorder: Recorder, module: torch.nn.Module, result: Any) -> None:
