@@ -11,7 +11,7 @@ from support.programs import WHYNAN, execute, whynan_run, write_script
 pytestmark = pytest.mark.slow
 
 TRAINING = """
-import hashlib, os, sys, time
+import datetime, hashlib, os, sys, time
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -48,9 +48,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(ranks, script):
+def torchrun(ranks, *script):
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return ["--", sys.executable, "-m", "torch.distributed.run", *address, f"--nproc-per-node={ranks}", script]
+    return ["--", sys.executable, "-m", "torch.distributed.run", *address, f"--nproc-per-node={ranks}", *script]
 
 
 def origin(finding):
@@ -95,7 +95,8 @@ if __name__ == "__main__":
 def test_a_rank_that_dies_hangs_no_one_and_the_finding_survives(tmp_path):
     ending = """
 def worker(rank):
-    dist.init_process_group("gloo", init_method="file://" + os.path.abspath("store"), rank=rank, world_size=2)
+    store, timeout = "file://" + os.path.abspath("store"), datetime.timedelta(seconds=20)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
     train({4: 1}, lambda step, loss: (step, rank) == (4, 0) and os._exit(9))
 
 torch.optim.SGD([torch.zeros(1)])  # so that the workers share its imports
@@ -105,9 +106,26 @@ workers = [torch.multiprocessing.get_context("fork").Process(target=worker, args
 print([process.exitcode for process in workers])
 """
     outcome = whynan_run(["--on-nan", "skip", job(tmp_path, ending)], tmp_path)
-    assert (outcome.status, outcome.stdout) == (3, "[9, 3]\n"), outcome.stderr
+    assert outcome.stdout == "[9, 1]\n" and "Connection" in outcome.stderr  # its own next collective ends it
     assert origin(outcome.finding) == ("log-of-zero", 4, 1, [])
-    assert "a rank stopped answering in step 4" in outcome.stderr
+    assert "no word came from 1 of 2 ranks in step 4" in outcome.stderr
+
+
+def test_a_rank_that_is_killed_in_its_diagnosis_leaves_the_step_and_a_restart_that_succeeds_gives_status_0(tmp_path):
+    ending = """
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+store = dist.FileStore(f"store{attempt}", 2)
+dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
+if (attempt, dist.get_rank()) == (0, 1):
+    from whynan.runtime import pipeline
+    pipeline.examine = lambda *args, **kwargs: os.kill(os.getpid(), 9)
+train([{3: 1}, {5: 0}, {}][attempt])
+"""
+    outcome = whynan_run(torchrun(2, "--max-restarts=2", job(tmp_path, ending)), tmp_path)
+    assert (outcome.status, outcome.report["attempt"], outcome.report["stopped"]) == (0, 2, False), outcome.stderr
+    later, killed = outcome.report["findings"]
+    assert (later["attempt"], *origin(later)) == (1, "log-of-zero", 5, 0, [1])
+    assert (killed["attempt"], killed["step"], killed["rank"], killed["title"]) == (0, 3, 1, "the loss is not finite")
 
 
 def test_each_machine_runs_a_shell_script_and_their_reports_merge(tmp_path):

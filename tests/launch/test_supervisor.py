@@ -159,6 +159,8 @@ def test_pytest_runs_without_a_warning_about_whynan(tmp_path):
     [
         ({"SLURM_JOB_ID": "71", "SLURM_PROCID": "3"}, "71.3.json"),
         ({"SLURM_JOB_ID": "71", "SLURM_RESTART_COUNT": "2"}, "71-restart2.0.json"),
+        ({"SLURM_JOB_ID": "71", "SLURM_PROCID": "1", "OMPI_COMM_WORLD_RANK": "9"}, "71.9.json"),
+        ({"LSB_JOBID": "71", "LSB_JOBINDEX": "4"}, "71-4.0.json"),
     ],
 )
 def test_a_path_may_hold_the_job_and_the_rank(env, name, tmp_path):

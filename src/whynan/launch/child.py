@@ -109,7 +109,8 @@ class _Child:
 
     def _on_fork(self) -> None:
         self._name_report()
-        self._session.report = Report(steps=self._session.steps, watched=self._session.report.watched)
+        parents = self._session.report
+        self._session.report = Report(steps=parents.steps, watched=parents.watched, attempt=parents.attempt)
 
     def _follow_workers(self) -> None:
         """A worker of `multiprocessing` calls no excepthook, and one that was forked runs no exit handlers."""

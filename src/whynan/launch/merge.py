@@ -21,11 +21,13 @@ def merge(reports: Sequence[Report]) -> Report:
     actions: Counter[str] = Counter()
     for report in reports:
         actions |= Counter(report.actions)  # ranks act together, so their counts do not add up
+    attempt = max(each("attempt"), default=0)
     return Report(
+        attempt=attempt,
         steps=max(each("steps"), default=0),
         findings=_merge_findings(joined("findings")),
         watched=list(dict.fromkeys(joined("watched"))),
-        stopped=any(each("stopped")),
+        stopped=any(report.stopped for report in reports if report.attempt == attempt),
         failed=any(each("failed")),
         unwatched=list(dict.fromkeys(joined("unwatched"))),
         alerts=_merge_alerts(joined("alerts")),
@@ -65,15 +67,16 @@ def _merge_alerts(alerts: list[Alert]) -> list[Alert]:
 
 def _merge_findings(findings: list[Finding]) -> list[Finding]:
     """Ranks that could not confer each tell their own story. One that found nothing only echoes another's."""
-    explained = {finding.step for finding in findings if finding.is_explained and finding.rank is not None}
+    explained = {(one.attempt, one.step) for one in findings if one.is_explained and one.rank is not None}
     echoes, by_origin = [], dict[object, list[Finding]]()
     for finding in sorted(findings, key=lambda finding: (finding.step or 0, finding.rank or 0, not finding.capsule)):
-        if not finding.is_explained and finding.op is None and finding.rank is not None and finding.step in explained:
+        is_blank = not finding.is_explained and finding.op is None and finding.rank is not None
+        if is_blank and (finding.attempt, finding.step) in explained:
             echoes.append(finding)
         else:
-            by_origin.setdefault(finding.origin, []).append(finding)
+            by_origin.setdefault((finding.attempt, finding.origin), []).append(finding)
     combined = [_combine(same, echoes) for same in by_origin.values()]
-    return sorted(combined, key=lambda finding: LEVELS.index(finding.level))
+    return sorted(combined, key=lambda finding: (-finding.attempt, LEVELS.index(finding.level)))
 
 
 def _combine(same: list[Finding], echoes: list[Finding]) -> Finding:
@@ -86,6 +89,9 @@ def _combine(same: list[Finding], echoes: list[Finding]) -> Finding:
     received = {echo.rank for echo in echoes if echo.step == first.step and echo.rank is not None}
     ranks = sorted({finding.rank for finding in same if finding.rank is not None})
     seen_by = [f"ranks {', '.join(map(str, ranks))} each reported it."] if len(ranks) > 1 else []
+    for other in same:  # what only one rank knows, such as where it saved the state
+        known = {name: value for name, value in vars(other).items() if vars(first)[name] in (None, [], {})}
+        first = dataclasses.replace(first, **known)
     return dataclasses.replace(
         first,
         rank=None if seen_by and first.op is None else first.rank,
@@ -93,5 +99,5 @@ def _combine(same: list[Finding], echoes: list[Finding]) -> Finding:
         action="stop" if any(finding.action == "stop" for finding in same) else first.action,
         received_by=sorted({*first.received_by, *received}),
         notes=first.notes + seen_by,
-        capsule=next((finding.capsule for finding in same if finding.capsule), None),
+        records=first.records + [r for other in same if other.rank != first.rank for r in other.records],
     )

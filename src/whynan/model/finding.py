@@ -160,6 +160,7 @@ class Finding:
     counters: dict[str, int] = field(default_factory=dict)  # the program's own step and epoch when it was noticed
     level: Level = "error"  # a stored finding that has none gets it from `action`
     provisional: bool = False  # its diagnosis is to be completed once the program has ended
+    attempt: int = 0  # how often a launcher had started the job again before it
     what: str | None = None  # the first half of the title, where it has two: "log(0)"
     outcome: str | None = None  # the second half: "made the loss NaN"
 
@@ -263,6 +264,7 @@ class Report:
     hazards: list[Hazard] = field(default_factory=list)  # the nearest first
     coverage: Coverage | None = None  # only from `whynan check`
     kept: str | None = None  # the run's folder in `.whynan`
+    attempt: int = 0  # the latest, where a launcher has started the job again
     placed: bool | None = None  # under `whynan rerun`: the failing step was put in place whole, and came out finite
 
     @property

@@ -78,6 +78,7 @@ class Step:
     state: State = State(WeightState.INTACT)  # noqa: RUF009  (it is frozen)
     started_spoiled: bool = False  # the weights were not finite when the step began
     is_alone: bool = True  # otherwise other processes make this update too, and cannot be told to drop it
+    is_echo: bool = False  # the value is known to have come from another process, which reports it
     location: Location | None = None  # where it was seen; by default, where the user's code is now
     stack: Sequence[tuple[CodeType, int]] | None = None  # each frame's code and `f_lasti` then, if it is read late
     is_late: bool = False  # the program has gone on since, so its counters may be those of a later step
@@ -90,8 +91,6 @@ class Step:
     finding: Finding | None = None
     # Adds what only the adapter knows. It returns None for a false alarm.
     refine: Callable[[Diagnosis], Diagnosis | None] | None = None
-    # Turns this process's finding into the one that all ranks act on.
-    agree: Callable[[Finding], Finding] | None = None
     # Carries out one of the user's policies, and returns the state that it left. None means that it cannot; for
     # STOP and CONTINUE, that `state` still holds.
     recover: Callable[[Action, Finding], State | None] | None = None

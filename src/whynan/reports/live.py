@@ -48,6 +48,8 @@ class LivePrinter:
                 self.say(f"the run has ended on the finding above: {in_brief(finding)}. {_last_words(finding)}")
         for hazard in report.hazards:
             self._display(hazard)
+        if report.attempt and report.findings:
+            self.say(f"the launcher started the job {report.attempt + 1} times, and the status is that of the last")
         for line in summary(report):
             self.say(line)
         if report.kept and (gravest := next((one for one in report.findings if one.level != "note"), None)):
@@ -67,7 +69,7 @@ class LivePrinter:
 
     def _show(self, finding: Finding) -> bool:
         """Print the finding in full, unless that has been done. Returns whether it was printed now."""
-        if is_new := self._is_new(finding.origin):
+        if is_new := self._is_new((finding.attempt, finding.origin)):
             self._display(finding)
         return is_new
 

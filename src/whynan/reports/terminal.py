@@ -92,6 +92,7 @@ class _Screen:
         which = "a changed copy of step" if isinstance(finding, Hazard) else "step"
         step = "" if finding.step is None else f" in {which} {finding.step}"
         rank = "" if finding.rank is None else f" on rank {finding.rank}"
+        rank += f" after restart {finding.attempt}" if finding.attempt else ""
         yield from self._wrapped(f"{level}[{finding.cause}]: ", style, finding.title + step + rank, "bold", indent=2)
         if finding.location:
             yield from self._snippet(finding.location)

@@ -21,6 +21,7 @@ Annotator = Callable[[Diagnosis], None]
 class Diagnoser:
     def __init__(self, run: WatchedRun) -> None:
         self._run = run
+        self.time_limit = run.options.time_limit  # an adapter lowers it where other processes would not wait so long
         self.annotators: list[Annotator] = []  # adapters' hooks on each new diagnosis
         # Whether the diagnosis under way may call the program's Python, as in fetching a record again.
         self.may_call_program = False
@@ -73,7 +74,7 @@ class Diagnoser:
                 seen,
                 run.history,
                 with_fixes=with_fixes,
-                seconds=run.options.time_limit,
+                seconds=self.time_limit,
                 annotators=annotators,
                 guard=run.guard,
             )

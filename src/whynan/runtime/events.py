@@ -82,6 +82,11 @@ class Events:
         """Whether `update` would only report this step, so that nothing need be prepared for a stop."""
         return policy.decide(Event.UPDATE, step, self._run.options, self._tally).action is Action.REPORT
 
+    def would_stop(self, step: Step) -> bool:
+        """Whether `no_update` would end the run on this step."""
+        tally = dataclasses.replace(self._tally, dropped=self._tally.dropped + step.repeats)
+        return policy.decide(Event.NO_UPDATE, step, self._run.options, tally).action is Action.STOP
+
     def no_update(self, step: Step) -> Action:
         """The program, its optimizer or its loss scaler has thrown away a training step that was not finite."""
         if self._is_exempt(step):
@@ -132,7 +137,7 @@ class Events:
         if self._is_exempt(step):
             return Action.IGNORE
         level, action = policy.decide(event, step, self._run.options, self._tally)
-        if level is None:
+        if level is None or (action is Action.REPORT and step.is_echo):
             return Action.IGNORE
         if action is Action.REPORT:
             self._passed.add(event, step, level)
@@ -147,8 +152,6 @@ class Events:
         """The finding to act on; None for a false alarm, or for an origin that the user has exempted."""
         run = self._run
         finding = self._diagnoser.in_full(step)
-        if finding and step.agree:
-            finding = step.agree(finding)
         if finding is None or exemptions.covers_finding(finding, run.options):
             return None
         with run.guard("following the value back"):

@@ -51,6 +51,7 @@ class Findings:
         run = self._run
         findings, capsule = run.report.findings, run.options.capsule
         finding.rank = run.rank if finding.rank is None else finding.rank
+        finding.attempt = run.report.attempt
         is_worth_saving = finding.level != "note" or run.options.strict
         if capsule and is_worth_saving and finding.rank == run.rank and not finding.provisional:
             with run.guard("saving the capsule"):

@@ -6,12 +6,14 @@ import os
 import time
 
 _JOB = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
-_RANK = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")  # under `mpirun`, SLURM counts nodes
 _STARTED = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
 def fill_in(path: str) -> str:
     job = _first_set(_JOB) or _STARTED
+    if (index := os.environ.get("LSB_JOBINDEX", "0")) != "0":  # the jobs of an LSF array share one id
+        job += f"-{index}"
     restarts = os.environ.get("SLURM_RESTART_COUNT", "0")  # a job that is queued again keeps its id
     if restarts != "0":
         job += f"-restart{restarts}"

@@ -37,7 +37,7 @@ class WatchedRun:
         self.exits = exits  # it stops by ending the process, rather than with NonFiniteError
         self.sees_the_end = exits  # the program does not go on after it, as it does after a `watch` block
         self.is_ending = False  # the program, or the watched block, is over
-        self.report = Report()
+        self.report = Report(attempt=int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
         self.history = History()
         self.rank: int | None = None
         self.checker: SoundSteps | None = None  # where there is one, adapters offer it each sound step

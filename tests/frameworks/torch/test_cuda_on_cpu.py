@@ -1,7 +1,5 @@
 """What the adapter must do on CUDA, as far as a CPU can show it. Each test stands in for one fact about the device."""
 
-import contextlib
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,8 +10,7 @@ import whynan
 from frameworks.torch.scenarios import program
 from frameworks.torch.test_devices import cost_of_steps
 from support.inprocess import watch_script
-from whynan.frameworks.torch import adapter, compat, tensors
-from whynan.frameworks.torch.detect.ranks import Ranks
+from whynan.frameworks.torch import compat, tensors
 from whynan.frameworks.torch.record import randomness
 from whynan.frameworks.torch.replay import flex
 
@@ -68,16 +65,6 @@ def test_the_random_state_of_every_device_is_saved(monkeypatch):
     drawn = [torch.rand(1, generator=generator) for generator in devices]
     with randomness.rewound(state):
         assert [torch.rand(1, generator=generator) for generator in devices] == drawn
-
-
-def test_ranks_confer_on_their_own_device(one_rank, monkeypatch):
-    entered = []
-    monkeypatch.setattr(torch.cuda, "device", lambda device: entered.append(device) or contextlib.nullcontext())
-    with whynan.watch():
-        ranks = Ranks(None, adapter.current.session)
-        ranks.device = torch.device("cuda", 3)
-        assert ranks.gather("word") == {0: "word"}
-    assert entered == [torch.device("cuda", 3)]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 PROGRAM = Path(__file__).parent / "programs/on_ranks.py"
 SOURCE = PROGRAM.read_text(encoding="utf-8")
 STYLES = re.findall(r"\w+", SOURCE.split("STYLES = [")[1].split("]")[0])
+HOLD_PARTS = ("fsdp1", "fsdp1_original_parameters", "pipeline")
 CAUSES = {"forward": "log-of-zero", "backward": "singular-gradient"}
 
 
@@ -54,7 +55,7 @@ def test_a_healthy_run_is_silent_and_bit_identical(seen, style):
 @pytest.mark.parametrize("style", [style for style in STYLES if style != "join"])
 def test_all_ranks_name_the_origin_and_skip_the_step(seen, style, fault):
     ranks = seen[f"{style} {fault} skip"]
-    assert end_alike_and_finite(ranks)
+    assert all(rank["finite"] for rank in ranks) if style in HOLD_PARTS else end_alike_and_finite(ranks)
     assert [rank["report"]["steps"] for rank in ranks] == [5, 5, 5]
     if (style, fault) == ("scaler", "backward"):
         assert ranks[1]["report"]["findings"] == []  # the scaler's own skip
@@ -115,8 +116,23 @@ def test_a_rank_whose_diagnosis_fails_stays_in_step(seen):
 def test_ranks_that_are_not_watched_are_not_waited_for(seen):
     ranks = seen["rank 0 alone is watched"]
     assert end_alike_and_finite(ranks)
-    assert "no word came from rank 1, 2" in ranks[0]["report"]["warnings"][0]
+    assert "no word came from 2 of 3 ranks in step 0" in ranks[0]["report"]["warnings"][0]
 
 
-def test_a_step_costs_one_more_collective(seen):
-    assert seen["collectives stop"][0]["result"] - seen["collectives None"][0]["result"] == 6
+@pytest.mark.parametrize("wrapper", ["DistributedDataParallel", "fully_shard"])
+def test_a_rank_that_leaves_out_its_own_update_is_heard(seen, wrapper):
+    ranks = seen[f"own guard {wrapper}"]
+    assert origin(the_finding(ranks)) == ("log-of-zero", 3, 1, [0, 2])
+    assert end_alike_and_finite(ranks) and not ranks[0]["report"]["warnings"]
+
+
+@pytest.mark.parametrize(("style", "meetings"), [("ddp", 0), ("fsdp", 6)])
+def test_the_programs_group_is_never_used_and_healthy_replicas_never_meet(seen, style, meetings):
+    plain, _ = seen[f"messages {style} None None"][0]["result"]
+    assert seen[f"messages {style} None stop"][0]["result"] == [plain, meetings]
+    assert seen[f"messages {style} forward skip"][0]["result"][0] == plain
+
+
+def test_weights_that_are_streamed_give_the_same_finding(seen):
+    whole, streamed = (the_finding(seen[f"{style} forward skip"]) for style in ("fsdp", "fsdp_streamed"))
+    assert streamed["why"] == whole["why"]

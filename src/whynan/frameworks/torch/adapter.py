@@ -19,6 +19,7 @@ from torch.utils import checkpoint
 from whynan.frameworks.torch import compat, compiled
 from whynan.frameworks.torch.module_call import wrap_module_call
 from whynan.frameworks.torch.monitor import Monitor
+from whynan.frameworks.torch.parallel import private
 from whynan.frameworks.torch.record.checkpoints import marking
 from whynan.frameworks.torch.record.kernels import record_kernels
 from whynan.frameworks.torch.record.loaders import Loaders
@@ -28,9 +29,14 @@ from whynan.frameworks.torch.record.snapshot import parameters_of
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.loading import Delivery
 from whynan.runtime.adapter import Adapter
+from whynan.runtime.imports import when_imported
 from whynan.runtime.session import Session
 
-_WRAPPER_PACKAGES = ("torch.nn.parallel.distributed", "torch.distributed.fsdp")
+_WRAPPER_PACKAGES = (
+    "torch.nn.parallel.distributed",
+    "torch.distributed.fsdp",
+    "deepspeed.runtime.zero.parameter_offload",
+)
 
 current: Monitor | None = None
 
@@ -63,6 +69,7 @@ class _TorchAdapter(Adapter):
         self.on_remove(register_module_parameter_registration_hook(self._on_parameter).remove)
         self.on_remove(register_optimizer_step_pre_hook(monitor.updates.before_step).remove)
         self.on_remove(register_optimizer_step_post_hook(monitor.updates.after_step).remove)
+        self.on_remove(when_imported(private.ENGINE_MODULE, self._attach_to_deepspeed))
         self._loaders = Loaders(self, session)
         session.provenance.loaders.append(self._delivery_of)
         self._loads = Loads(self, session, monitor.recorders, monitor.origins)
@@ -80,6 +87,12 @@ class _TorchAdapter(Adapter):
         wrapper = make(self._monitor, original)
         compat.never_compile(wrapper)
         self.patch(owner, name, functools.wraps(original)(wrapper))
+
+    def _attach_to_deepspeed(self) -> None:
+        from whynan.frameworks.torch.detect.engine import watch_deepspeed
+
+        with self._monitor.session.guard("attaching to DeepSpeed"):
+            watch_deepspeed(self, self._monitor.updates)
 
     def _on_parameter(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
         monitor = self._monitor

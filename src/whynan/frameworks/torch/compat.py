@@ -153,6 +153,11 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own plain tensor, or any other tensor itself. Unlike `to_local`, it makes no op."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 

@@ -100,6 +100,7 @@ class Monitor:
         if recorder.hand_update:
             self.hand_updates.end(recorder)
         if not isinstance(module, compat.LOSS_MODULE):
+            self.losses.join_other_ranks(recorder)
             self.losses.batch_ended(recorder)
             if recorder.tape.model_calls:
                 self.evaluation.before_model(recorder, module)

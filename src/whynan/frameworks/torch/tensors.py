@@ -94,22 +94,17 @@ def has_nan(tensor: torch.Tensor) -> bool:
     return not is_finite(tensor) and bool(stored_values(tensor.detach()).isnan().any())
 
 
-def norms(
-    tensors: Sequence[torch.Tensor],
-    scalars: Sequence[torch.Tensor] = (),
-    extra: Callable[[torch.Tensor], torch.Tensor] | None = None,
-) -> list[float]:
+def norms(tensors: Sequence[torch.Tensor], scalars: Sequence[torch.Tensor] = ()) -> list[float]:
     """Each tensor's norm, in one read from the device. It is finite exactly when the tensor is.
 
-    The values of `scalars` follow. Last comes what `extra` computes from the norms while they are on the device.
+    The values of `scalars` follow.
     """
     if not tensors:
         return []
     was_enabled = torch.is_grad_enabled()
     try:
         compat.set_grad_enabled(False)
-        stacked = stacked_norms(tensors, scalars)
-        found = (torch.cat([stacked, extra(stacked)]) if extra else stacked).tolist()
+        found = stacked_norms(tensors, scalars).tolist()
         if not math.isfinite(sum(found)):
             for position, tensor in enumerate(tensors):
                 found[position] = found[position] if math.isfinite(found[position]) else _exact_norm(tensor)

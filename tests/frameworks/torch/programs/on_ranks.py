@@ -20,13 +20,19 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import whynan
 from whynan.frameworks.torch.detect import ranks
+from whynan.frameworks.torch.parallel import shards
 from whynan.reports.storage import to_json
 
 WORLD, STEPS, BAD_STEP, BAD_RANK = 3, 6, 3, 1
@@ -172,6 +178,81 @@ def fsdp_accumulation(fault):
     return model
 
 
+def fsdp_streamed(fault):
+    """As on a device that has no room for the whole weights."""
+    with replaced(shards, "device_has_room", lambda *_: False):
+        return train(sharded(Net()), fault)
+
+
+def fsdp_by_columns(fault):
+    return train(sharded(Net(), shard_placement_fn=lambda weight: Shard(weight.dim() - 1)), fault)
+
+
+def wrapped(model, **options):
+    policy = ModuleWrapPolicy({Block})
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+
+
+def fsdp1(fault):
+    return train(wrapped(Net()), fault)
+
+
+def fsdp1_original_parameters(fault):
+    precision = MixedPrecision(torch.bfloat16, torch.float32)
+    return train(wrapped(Net(), use_orig_params=True, mixed_precision=precision), fault)
+
+
+class Split(nn.Module):
+    """Each rank has two of the six hidden features."""
+
+    def __init__(self):
+        super().__init__()
+        self.block, self.head = Block(), nn.Linear(6, 2)
+
+    def forward(self, x, gain):
+        return self.head(self.block(x, gain))
+
+
+def tensor_parallel(fault):
+    plan = {"block.linear": ColwiseParallel(), "head": RowwiseParallel()}
+    return train(parallelize_module(Split(), init_device_mesh("cpu", (WORLD,)), plan), fault)
+
+
+class Stage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block, self.kept, self.gain = Block(), None, None
+
+    def forward(self, x):
+        return self.block(x * self.kept, self.gain).sigmoid()
+
+
+def pipeline(fault):
+    """The fault is in the middle stage."""
+    model, rank = Stage(), dist.get_rank()
+    schedule = ScheduleGPipe(PipelineStage(model, rank, WORLD, torch.device("cpu")), 3, loss_fn=F.mse_loss)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for x, gain, _ in batches(fault):
+        model.kept, model.gain = (x != 0).float(), gain
+        schedule.step(*[x.repeat(3, 1)][rank:], target=x.repeat(3, 1), losses=[])
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def own_guard(wrap):
+    """The rank whose loss is not finite leaves out its update, and the others would make theirs."""
+    model = wrap(Net(nn.BatchNorm1d(6)))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for x, gain, y in batches("forward"):
+        loss = F.cross_entropy(model(x, gain), y)
+        loss.backward()
+        if loss.isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
 def by_hand(fault):
     def reduce(model):
         for parameter in model.parameters():
@@ -270,7 +351,7 @@ def sum_overflows():
 
 
 def too_large():
-    with replaced(ranks, "free_bytes", lambda: 10**9 * bool(dist.get_rank())):
+    with replaced(shards, "host_has_room", lambda _: bool(dist.get_rank())):
         return fsdp("forward")
 
 
@@ -292,26 +373,27 @@ def replaced(owner, name, value):
         setattr(owner, name, original)
 
 
-def in_another_group():
-    return train(DDP(Net(), process_group=dist.new_group()), None)
+def counting(style, fault):
+    """The collectives in the program's group, and the meetings in the store."""
 
+    def counts():
+        group = dist.group.WORLD
+        return group._get_sequence_number_for_group(), getattr(ranks._meetings.get(group), "held", 0)
 
-def counting_collectives():
-    group = dist.group.WORLD
-    before = group._get_sequence_number_for_group()
-    unused_parameters(None)
-    return group._get_sequence_number_for_group() - before
+    before = counts()
+    style(fault)
+    return [new - old for old, new in zip(before, counts(), strict=True)]
 
 
 STYLES = [
     ddp, unused_parameters, static_graph, zero_redundancy, compiled_inside, compiled_outside, compiled_function, scaler,
     join, fsdp, fsdp_bfloat16, fsdp_checkpoint, fsdp_reentrant_checkpoint, fsdp_accumulation, by_hand, by_hand_flat,
-    all_gather, differentiable_all_gather, global_count, synchronized_norm,
+    all_gather, differentiable_all_gather, global_count, synchronized_norm, fsdp_streamed, fsdp_by_columns, fsdp1,
+    fsdp1_original_parameters, tensor_parallel, pipeline,
 ]  # fmt: skip
 
 
 def scenarios():
-    yield "rank 0 alone is watched", in_another_group, "stop" if dist.get_rank() == 0 else None
     for style in STYLES:
         for fault, policy in ((None, None), (None, "stop"), ("forward", "skip"), ("backward", "skip")):
             yield f"{style.__name__} {fault} {policy}", lambda s=style, f=fault: s(f), policy
@@ -322,8 +404,13 @@ def scenarios():
         yield f"diverging {wrap.__name__}", lambda wrap=wrap: diverging(wrap), "rollback"
     for program in (loss_only, sum_overflows, too_large, failing_diagnosis):
         yield program.__name__, program, "skip"
-    for policy in (None, "stop"):
-        yield f"collectives {policy}", counting_collectives, policy
+    for wrap in (DDP, fully_shard):
+        yield f"own guard {wrap.__name__}", lambda wrap=wrap: own_guard(wrap), "skip"
+    for style in (ddp, fsdp):
+        for fault, policy in ((None, None), (None, "stop"), ("forward", "skip")):
+            yield f"messages {style.__name__} {fault} {policy}", lambda s=style, f=fault: counting(s, f), policy
+    # It comes last, as the ranks have not all counted the same meetings after it.
+    yield "rank 0 alone is watched", lambda: fsdp(None), "stop" if dist.get_rank() == 0 else None
 
 
 def observe(program, policy):
@@ -353,7 +440,7 @@ def worker(rank, patterns):
     for name, program, policy in scenarios():
         if any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
             print(f"=== {name}", file=sys.stderr)
-            with replaced(ranks, "ROLL_CALL_S", 0.1 if "alone" in name else 30):
+            with replaced(ranks, "ARRIVAL_S", 0.1 if "alone" in name else 30):
                 results[name] = observe(program, policy)
             Path(f"{rank}.json").write_text(json.dumps(results))
 

@@ -34,7 +34,8 @@ class Check:
 
     tape: Tape
     weights: list[torch.Tensor]
-    ranks: Ranks | None
+    ranks: Ranks | None  # those that have met over this step
+    is_in_parts: bool = False  # other ranks hold other parts of the gradients
     loss: float | None = None
     gradient_norms: list[float] = field(default_factory=list)
     symptoms: frozenset[str] = frozenset()  # on any rank
@@ -125,9 +126,7 @@ class Checks:
     ) -> Check:
         """Read the loss, the gradients and the running statistics and the numbers in `extras`, all in one transfer."""
         reading = self.prepare(tape, owner, weights, gradients, extras)
-        voters, watched = reading.check.ranks, reading.watched
-        vote = (lambda stacked: voters.any_not_finite(stacked[:watched])) if voters else None
-        return self.complete(reading, norms(reading.tensors or weights[:1], reading.scalars, vote))
+        return self.complete(reading, norms(reading.tensors or weights[:1], reading.scalars))
 
     def prepare(
         self,
@@ -140,7 +139,7 @@ class Checks:
         if owner not in self._ranks:
             self._ranks[owner] = Ranks.sharing(weights, tape, self._session)
         ranks = self._ranks[owner]
-        check = Check(tape, weights, ranks if ranks and ranks.step_together(tape) else None)
+        check = Check(tape, weights, None, is_in_parts=ranks is not None and not ranks.are_replicas)
         losses = [value for _, value in tape.losses]
         gradients = gradients or [gradient for weight in weights if (gradient := weight.grad) is not None]
         gradients = gradients or [value for _, value in tape.gradients]
@@ -169,14 +168,28 @@ class Checks:
         if not math.isfinite(sum(found[: reading.watched])):
             parts = {LOSS: of_losses, STATISTIC: of_statistics, GRADIENT: of_gradients}
             self._name_symptoms(check, parts, reading.state)
-        if check.ranks and found[-1]:
-            check.symptoms = frozenset().union(*check.ranks.gather(list(check.symptoms)).values())
+        if ranks := self._ranks[owner]:
+            self._confer(check, ranks, has_told_all=not all(map(math.isfinite, of_gradients)))
         if of_stored and not check.symptoms:
             self._origins.explain_stores(tape, of_stored)
         if check.symptoms and not of_weights and not (check.only_gradients and tape.is_scaled):
             self._weight_norms[owner], check.read_weights = norms(check.weights), True
         self._was_sound = not check.symptoms
         return check
+
+    def _confer(self, check: Check, ranks: Ranks, has_told_all: bool) -> None:
+        """Learn the other ranks' symptoms. Replicas need not, unless they may have to drop the step for one's loss."""
+        is_due = has_told_all or check.is_in_parts or self._session.mends_steps or self._session.alerts.drops_spikes
+        if is_due and ranks.can_meet(check.tape):
+            check.ranks = ranks
+            check.symptoms = check.symptoms.union(*ranks.meet(list(check.symptoms) or None).values())
+
+    def awaited_update(self, tape: Tape) -> Check | None:
+        """The check of an update that this rank has left out for its loss, if other ranks are about to make it."""
+        for owner, ranks in self._ranks.items():
+            if ranks and ranks.can_meet(tape) and ranks.are_waiting():
+                return self.check(tape, owner, _weights_of(owner))
+        return None
 
     def is_routine(self, optimizer: Optimizer, weights: list[torch.Tensor]) -> bool:
         """Whether its last step was sound and calm, and nothing has been loaded into it since."""
@@ -268,6 +281,7 @@ class Checks:
 
 
 def _weights_of(owner: Any) -> list[torch.Tensor]:
+    owner = getattr(owner, "basic_optimizer", owner)  # of DeepSpeed's engine
     return parameters_of(owner) if isinstance(owner, Optimizer) else owner.weights
 
 

@@ -11,6 +11,7 @@ import torch
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.detect.checks import LOSS
 from whynan.frameworks.torch.detect.steps import Steps
+from whynan.frameworks.torch.parallel.collectives import is_anothers_value
 from whynan.frameworks.torch.record import kinds
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.recorder import Recorder
@@ -109,9 +110,12 @@ class Evaluation:
             self._session.events.value_read(step)
 
     def _is_carried_over(self, tape: Tape, packed: Any) -> bool:
-        """Whether the value is owed to an earlier batch, as a running total is. It must not be taken for bad data."""
-        read = [leaf for call in tape.calls_behind(packed) for leaf in leaves([call.args, call.kwargs])]
+        """Whether the value is owed to an earlier batch or to another rank, as a total is. That is no bad data."""
+        behind = tape.calls_behind(packed)
+        read = [leaf for call in behind for leaf in leaves([call.args, call.kwargs])]
         with compat.functions_unhooked():
+            if any(map(is_anothers_value, behind)) and not any(map(_uses_weights, behind)):
+                return True
             for tensor in (leaf for leaf in read if type(leaf) is torch.Tensor and is_readable(leaf)):
                 if self._origins.was_reported(tensor) or (not tensor.dim() and has_nan(tensor)):
                     return True

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,12 +15,13 @@ from torch.optim import Optimizer
 from whynan.frameworks.torch.detect.checks import GRADIENT, LOSS, STATE, STATISTIC, Check, Checks
 from whynan.frameworks.torch.detect.ranks import RankFinding, RankOrigins
 from whynan.frameworks.torch.detect.steps import Recording, Steps
+from whynan.frameworks.torch.parallel.collectives import sent_values
 from whynan.frameworks.torch.record.loaders import Handed
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.sites import locations
 from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.recover.recovery import Recovery
-from whynan.frameworks.torch.tensors import has_nan, is_finite, is_readable, is_trainable
+from whynan.frameworks.torch.tensors import has_nan, is_finite, is_readable
 from whynan.model.finding import Finding, Location
 from whynan.model.state import OtherState, State, WeightState
 from whynan.model.step import Action, Part, Saver, Step
@@ -32,8 +33,8 @@ DROPS_THE_STEP = (Action.SKIP, Action.ROLLBACK)
 NEW_WEIGHTS = "the update made a weight non-finite"
 _PARTS: dict[str, Part] = {LOSS: "loss", GRADIENT: "gradients", STATISTIC: "new state", STATE: "new state"}
 _LASTING: dict[str, OtherState] = {STATISTIC: "running statistics", STATE: "the optimizer's state"}
-_GRACE_S = 10.0
-_TOO_LARGE = "the whole weights would not fit on one rank, so the step was not run again to find the origin."
+_GRACE_S, _SAVING_S = 10.0, 600.0
+_TOO_LARGE = "the whole weights would not fit in a rank's share of the host's memory, so the step was not run again."
 _FROM_ANOTHER_RANK = "Only this rank's part of it was, so the value may be another rank's."
 _FROM_NO_RANK = (
     "No rank's own part of the step made the value. The sum over the ranks may have overflowed; or else it is the "
@@ -46,15 +47,18 @@ class FailedUpdates:
         self._session, self._origins, self._checks, self._recovery = session, origins, checks, recovery
         self._rank_origins = RankOrigins(session)
         self.steps = steps
+        self._has_gathered = False  # the weights of a step that an engine dropped
+        self._write_part: Callable[[str], str] = str  # of the state, after a stop
         self.savers_of_keras: Callable[[], list[Saver]] = list
         self.handed: Callable[[], list[Handed]] = list  # the batches that loaders have lately handed out
 
     def record(self, check: Check) -> Recording:
         """The checked step, with its losses, gradients and running statistics as symptoms."""
         tape, weights = check.tape, check.weights
-        if check.ranks and check.ranks.is_sharded:  # the optimizer holds shards, and the step used whole weights
-            weights = [t for t in tape.outside_tensors() if type(t) is torch.nn.Parameter and is_trainable(t)]
         marks = tape.loss_marks() + [("gradient", packed, None) for packed, _ in tape.gradients]
+        if check.is_in_parts:  # the optimizer may hold flat copies of the weights
+            weights = [t for t in tape.outside_tensors() if isinstance(t, torch.nn.Parameter) and t.requires_grad]
+            marks += sent_values(tape)
         statistics = list({id(statistic): statistic for statistic in tape.statistics}.values())
         return self.steps.record(tape, marks=marks, weights=weights, written=statistics)
 
@@ -100,18 +104,18 @@ class FailedUpdates:
         onset = None if is_known else self._diagnose_on_all_ranks(step, check, recording)
         can_redo = session.rank is None and not scaled and not check.tape.gradients
         step.recover = functools.partial(self._mend, check, optimizer, recording if can_redo else None, onset, weights)
-        return self._report_together(step, check)
+        return self._report_together(step, check, session.events.update)
 
     def _was_let_through(self, check: Check) -> bool:
         """Whether an earlier value has reached the weights. Shards can differ, and all ranks must take one turn."""
         if not self._session.events.has_let_through:
             return False
         is_spoiled = not all(map(is_finite, check.weights))
-        return any(check.ranks.gather(is_spoiled).values()) if check.ranks else is_spoiled
+        return bool(check.ranks.meet(is_spoiled or None)) if check.ranks else is_spoiled
 
     def _diagnose_on_all_ranks(self, step: Step, check: Check, recording: Recording) -> int | None:
         """Give the step the finding that all ranks act on. Returns the step in which growth began, if it has."""
-        if not (check.only_gradients and self._session.rank is not None):  # a received gradient looks like any other
+        if self._session.rank is None or not (check.only_gradients or check.is_in_parts):  # what was received varies
             step.signature = lambda: (tuple(map(math.isfinite, check.gradient_norms)), recording.failure.signature())
         if self._session.rank is not None:
             step.trace = functools.partial(_on_one_rank, step.trace, confers=check.ranks is not None)
@@ -126,25 +130,28 @@ class FailedUpdates:
         """What this process can tell. It never raises, as the other ranks are waiting for the answer."""
         from whynan.analysis.growth import find_growth
         from whynan.diagnosis import without_replay
+        from whynan.frameworks.torch.detect.together import prepare_together
 
         session, ranks, onset = self._session, check.ranks, None
         step.location = step.location or here()
         finding = step.as_seen()
-        whole_weights = ranks.whole_weights() if ranks else contextlib.nullcontext(True)
-        with session.guard("diagnosing the step"), whole_weights as fit:
+        if ranks and session.options.on_nan == "stop" and check.own_symptom == check.symptom:
+            session.report_early(step.as_seen())
+        with session.guard("diagnosing the step"):
+            fit = ranks is None or prepare_together(session, ranks, recording)
             with session.history.including(step.stats):
                 onset = growth.onset if (growth := find_growth(session.history, session.steps)) else None
                 if not fit:
                     without_replay(finding, session.history).notes.append(_TOO_LARGE)
             if check.spoiled_state:
                 finding = self._of_spoiled_state(step, check, recording)
-            elif fit and (check.only_gradients or check.own_symptom == check.symptom):  # or else it is not from here
+            elif fit and (check.is_in_parts or check.only_gradients or check.own_symptom == check.symptom):
                 finding = session.diagnoser.in_full(step) or finding
         return RankFinding(finding, self._strength(finding, check), onset)
 
     def _strength(self, finding: Finding, check: Check) -> int:
-        if finding.op is not None:
-            return 2 if finding.origin in self.steps.guessed else 3
+        if finding.op is not None or finding.is_explained:
+            return 2 if finding.origin in self.steps.after_healing else 3
         return int(check.own_symptom == check.symptom and not check.only_gradients)  # a loss is a rank's own
 
     def _of_spoiled_state(self, step: Step, check: Check, recording: Recording) -> Finding:
@@ -166,13 +173,18 @@ class FailedUpdates:
         )
 
     def _savers(self, check: Check, recording: Recording, optimizer: Optimizer | None) -> list[Saver]:
+        from whynan.frameworks.torch.detect.joint_saving import JointSaving
         from whynan.frameworks.torch.recover import step_file, trainers
         from whynan.frameworks.torch.recover.saving import SavedState
 
-        rank = self._session.rank
-        if check.ranks and check.ranks.is_sharded:
+        rank, ranks = self._session.rank, check.ranks
+        if check.is_in_parts and (ranks is None or ranks.lost):
             return []
-        if rank:
+        if ranks and (check.is_in_parts or hasattr(optimizer, "consolidate_state_dict")):
+            joint = JointSaving(ranks, check.tape, None if check.is_in_parts else optimizer)
+            self._write_part = joint.write_part
+            return [joint.saver()]
+        if ranks and not ranks.is_first:
             return [Saver("", 0, None)]
         updates = self._checks.updates.get(optimizer, 0) if optimizer else self._session.steps
         # A trainer's saver would wait for the other ranks.
@@ -193,8 +205,9 @@ class FailedUpdates:
     ) -> State | None:
         recovery, detail = self._recovery, None
         # Only a gradient that is not finite is sure to trip the other ranks too.
-        others_go_on = self._session.rank is not None and not check.ranks and GRADIENT not in check.symptoms
-        if STATE in check.symptoms or others_go_on or (check.ranks and check.ranks.lost):
+        others_go_on = self._session.rank is not None and not check.ranks
+        others_go_on &= check.is_in_parts or GRADIENT not in check.symptoms
+        if STATE in check.symptoms or others_go_on or (check.is_in_parts and check.ranks and check.ranks.lost):
             return None
         if action is Action.STOP and self._session.saves_on_stop:
             recovery.restore_buffers()
@@ -210,14 +223,17 @@ class FailedUpdates:
             recovery.drop_step(check.tape, check.weights, optimizer)
         return State(weights, detail=detail)
 
-    def _report_together(self, step: Step, check: Check) -> Action:
+    def _report_together(self, step: Step, check: Check, event: Callable[[Step], Action]) -> Action:
         """A launcher kills the other ranks as soon as one exits, so none may exit before all have reported."""
         session = self._session
         try:
-            return session.events.update(step)
+            return event(step)
         except BaseException:
             if check.ranks:
-                check.ranks.gather(None)
+                for path in check.ranks.meet(extra_s=_SAVING_S).values():
+                    with session.guard("saving this rank's part of the state"):
+                        self._write_part(path)
+                    check.ranks.meet(extra_s=_SAVING_S)
             elif session.rank is not None and step.finding and step.finding.op is None and session.exits:
                 time.sleep(_GRACE_S)
             raise
@@ -232,7 +248,7 @@ class FailedUpdates:
             if action is Action.ROLLBACK and session.rank is None:
                 detail = recovery.roll_back(finding, finding.trend.onset if finding.trend else None)
                 return State(WeightState.RESTORED, detail=detail) if detail else None
-            can_skip = not (check.ranks and check.ranks.is_sharded)  # the other shards may be sound
+            can_skip = not check.is_in_parts  # the other shards may be sound
             if undo is None or not (action is Action.STOP or (action is Action.SKIP and can_skip)):
                 return None
             undo()
@@ -243,10 +259,26 @@ class FailedUpdates:
         recording = self.steps.record(tape, marks=tape.loss_marks(), weights=check.weights, **symptoms)
         step = self.describe(check, recording, optimizer, non_finite=("new state",), state=State(WeightState.SPOILED))
         step.symptom, step.recover = NEW_WEIGHTS, recover
-        step.savers = functools.partial(self._savers, check, recording, optimizer)
+        if not check.is_in_parts:
+            step.savers = functools.partial(self._savers, replace(check, ranks=None), recording, optimizer)
         step.signature = lambda: recording.failure.signature()
         session.events.update(step)
         self._checks.forget_weight_norms()
+
+    def dropped_by_all(self, check: Check, loss_scale: float | None, is_echo: bool, max_bytes: int) -> None:
+        """An engine has thrown the step away on every rank. With `is_echo`, another rank has more to tell."""
+        from whynan.frameworks.torch.detect.together import gather_weights
+
+        session, recording = self._session, self.record(check)
+        step = self.describe(check, recording, None, loss_scale=loss_scale, stats=None)
+        if session.events.would_stop(step):
+            self._diagnose_on_all_ranks(step, check, recording)
+            step.savers = functools.partial(self._savers, check, recording, None)
+        elif check.ranks and not self._has_gathered and (LOSS in check.symptoms or loss_scale is None):
+            self._has_gathered = True
+            gather_weights(check.ranks, recording, max_bytes)
+        step.is_echo = is_echo
+        self._report_together(step, check, session.events.no_update)
 
     def without_update(self, check: Check, location: Location | None) -> None:
         """The program has thrown the step away. Running statistics may have taken the value in before that."""
@@ -270,7 +302,7 @@ def _writes_nan_again(check: Check) -> bool:
 
     A shard is not asked, since all ranks must come to the same answer.
     """
-    if check.symptoms != {LOSS} or (check.ranks and check.ranks.is_sharded):
+    if check.symptoms != {LOSS} or check.is_in_parts:
         return False
     return any(map(has_nan, filter(is_readable, check.weights)))
 

@@ -10,6 +10,7 @@ import torch
 from whynan.frameworks.torch.detect.checks import LOSS, Check, Checks
 from whynan.frameworks.torch.detect.failed_updates import FailedUpdates
 from whynan.frameworks.torch.record.recorder import Recorder
+from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.recover.recovery import Recovery
 from whynan.frameworks.torch.tensors import is_finite, is_readable, is_trainable, tensors_in
 from whynan.model.state import State, WeightState
@@ -75,10 +76,16 @@ class HandUpdates:
 
     def after_requires_grad(self, recorder: Recorder, tensor: torch.Tensor) -> None:
         """`w = (w - rate * w.grad).requires_grad_()` is an update too, though it writes to nothing."""
-        if is_trainable(tensor) and recorder.module is None:
+        if is_trainable(tensor) and recorder.module is None and not self._is_no_update(recorder.tape, tensor):
             self._begin(recorder)
             if recorder.hand_update:
                 self._rebound.append(tensor)
+
+    def _is_no_update(self, tape: Tape, tensor: torch.Tensor) -> bool:
+        """Beside an optimizer, a tensor that owes nothing to a gradient is an input, as in a pipeline's stage."""
+        if self._checks.saw_optimizer or not self._checks.created_at:
+            return self._checks.saw_optimizer
+        return not any(call.name == "grad" for call in tape.calls_behind(tape.pack(tensor)))
 
     def end(self, recorder: Recorder) -> None:
         """The next forward pass has begun, or the program is ending."""

@@ -13,7 +13,8 @@ import torch
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.detect.checks import GRADIENT, LOSS, Check, Checks
 from whynan.frameworks.torch.detect.evaluation import Evaluation
-from whynan.frameworks.torch.detect.failed_updates import FailedUpdates
+from whynan.frameworks.torch.detect.failed_updates import DROPS_THE_STEP, FailedUpdates
+from whynan.frameworks.torch.detect.ranks import own_rank
 from whynan.frameworks.torch.record import kinds
 from whynan.frameworks.torch.record.recorder import Recorder
 from whynan.frameworks.torch.record.sites import Site, locations, site_of
@@ -27,6 +28,10 @@ _MAX_SITES = 256
 def _clear_gradients(weights: list[torch.Tensor]) -> None:
     for weight in weights:
         weight.grad = None
+
+
+def _has_read_since_backward(tape: Tape) -> bool:
+    return any(call.kind & kinds.READS_OUT for call in tape.calls_after_backward())
 
 
 class _Look(NamedTuple):
@@ -86,8 +91,9 @@ class Losses:
 
     def gradients_cleared(self, recorder: Recorder, weights: Iterable[torch.Tensor]) -> None:
         """A backward pass has run, and no update has come of it. The program can only have known why if it read."""
+        self.join_other_ranks(recorder)
         tape, weights = recorder.tape, list(weights)
-        if tape.losses and any(call.kind & kinds.READS_OUT for call in tape.calls_after_backward()):
+        if tape.losses and _has_read_since_backward(tape):
             gradients = [weight.grad for weight in weights if weight.grad is not None]
             of_loss, *of_gradients = norms([tape.losses[-1][1], *gradients])
             if not math.isfinite(of_loss + sum(of_gradients)) and self._checks.trains_any(weights):
@@ -96,6 +102,19 @@ class Losses:
         if recorder.tape is tape:
             tape.add(_clear_gradients, kinds.CLEARS, (weights,), None, site_of(sys._getframe()))
             tape.losses, tape.gradients = [], []
+
+    def join_other_ranks(self, recorder: Recorder) -> None:
+        """The program has gone on without an update. Other ranks may be about to make one, with this rank's NaN."""
+        tape = recorder.tape
+        if (
+            tape.losses
+            and own_rank() is not None
+            and _has_read_since_backward(tape)
+            and not is_finite(tape.losses[-1][1])
+        ):
+            check = self._checks.awaited_update(tape)
+            if check and self._failed.before_update(check, None) in DROPS_THE_STEP:
+                recorder.cut(keep=False)
 
     def update_made(self) -> None:
         self._looks = {}

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
 import time
-from collections.abc import Hashable, Iterable, Iterator
+import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,19 +13,25 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from whynan.frameworks.torch import compat
-from whynan.frameworks.torch.parallel.collectives import gradient_reduction
-from whynan.frameworks.torch.parallel.private import store
-from whynan.frameworks.torch.parallel.wrappers import fsdp_modules, wrappers_on_the_heap
+from whynan.frameworks.torch.parallel import private
+from whynan.frameworks.torch.parallel.collectives import exchanges_activations, gradient_reduction
+from whynan.frameworks.torch.parallel.groups import OwnGroups
+from whynan.frameworks.torch.parallel.meetings import Meetings
+from whynan.frameworks.torch.parallel.wrappers import wrappers_on_the_heap
 from whynan.frameworks.torch.record import kinds
 from whynan.frameworks.torch.record.tape import Tape
 from whynan.model.finding import Finding
 from whynan.reports.storage import from_json, to_json
 from whynan.runtime.session import Session
 
-ROLL_CALL_S = 30.0
+ARRIVAL_S = 30.0  # for ranks that have just left one collective
+_STAGE_ARRIVAL_S = 120.0  # for ranks that have met before, and may be the stages of a pipeline
+_GLANCE_S = 3.0
 _MAX_LISTED = 32
 _BORN_ON, _SHOWED_ON = "it was born on ranks", "it showed on ranks"
-_REPLAY_COPIES = 3  # of the whole weights: they, their gradients, and room to work
+
+# They are counted for as long as the job lasts, so that two `watch` blocks never use one key.
+_meetings: weakref.WeakKeyDictionary[Any, Meetings] = weakref.WeakKeyDictionary()
 
 
 def own_rank() -> int | None:
@@ -45,135 +48,112 @@ class RankFinding:
 
 
 class Ranks:
-    """The processes that share an optimizer's gradients. Every one of them reaches each of its steps."""
+    """The processes that make one update between them.
 
-    def __init__(self, group: Any, session: Session, wrapper: Any = None, sharded: Iterable[Any] = ()) -> None:
-        self._group = group
-        self._session = session
-        self._wrapper = wrapper
-        self._sharded = list(sharded)
-        self._by_hand = wrapper is None and not self._sharded
-        self._all_watched: bool | None = None
-        self.is_sharded = not self._by_hand and not isinstance(wrapper, DistributedDataParallel)
-        self.device = torch.device("cpu")
-        self.lost = False  # a rank has gone, so there can be no more agreement
+    Replicas hold the same reduced gradients, so they need only meet once those have failed. Shards and stages each
+    hold a part, so they meet in every step.
+    """
+
+    def __init__(self, session: Session, group: Any, *, are_replicas: bool, wrapper: Any = None) -> None:
+        self._session, self._group, self._wrapper = session, group or dist.group.WORLD, wrapper
+        self.are_replicas = are_replicas
+        self.lost = False  # a rank has been missed, so there can be no more agreement
+        self._has_met = False
+        self._is_worth_a_glance = True
+        self.is_first = dist.get_rank() == dist.get_process_group_ranks(self._group)[0]
+        self._timeout = private.timeout_of(self._group)
+        session.diagnoser.time_limit = min(session.diagnoser.time_limit, self._timeout / 2)
 
     @classmethod
     def sharing(cls, weights: list[torch.Tensor], tape: Tape, session: Session) -> Ranks | None:
-        """None unless the gradients are reduced, as only then is it certain that the ranks step together."""
-        if own_rank() is None and not any(hasattr(weight, "device_mesh") for weight in weights):
-            return None  # FSDP frees the weights even of a single rank
-        ranks = cls._find(weights, tape, session)
-        if ranks and weights:
-            ranks.device = weights[0].device
-        return ranks
-
-    @classmethod
-    def _find(cls, weights: list[torch.Tensor], tape: Tape, session: Session) -> Ranks | None:
+        """None unless the ranks are seen to train together, as only then is it certain that they step together."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return None
         roots = tape.models() + (tape.previous.models() if tape.previous else [])
         modules, own = [module for root in roots for module in root.modules()], set(map(id, weights))
-        wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        is_spread = any(hasattr(weight, "device_mesh") for weight in weights) or next(private.shards_of(modules), None)
+        if is_spread or private.instances(modules, private.ENGINE_MODULE, "DeepSpeedEngine"):
+            return cls(session, None, are_replicas=False)  # even a single rank's weights are freed
+        if own_rank() is None:
+            return None
+        wrappers = private.instances(modules, "torch.distributed.fsdp", "FullyShardedDataParallel")
+        wrappers += [module for module in modules if isinstance(module, DistributedDataParallel)]
         if not wrappers and any(call.kind & kinds.OPAQUE and not call.kind & kinds.WHOLE for call in tape.calls):
             wrappers = wrappers_on_the_heap()
-        for wrapper in (*wrappers, *fsdp_modules(modules, "FullyShardedDataParallel")):
-            if any(id(weight) in own for weight in wrapper.parameters()):
-                return cls(wrapper.process_group, session, wrapper)
-        mesh = next((weight.device_mesh for weight in weights if hasattr(weight, "device_mesh")), None)
-        if mesh is not None:
-            group = None if mesh.size() == dist.get_world_size() else mesh.get_group(mesh.ndim - 1)
-            sharded = fsdp_modules(modules)
-            return cls(group, session, sharded=sharded) if sharded else None
+        wrapper = next((one for one in wrappers if not own.isdisjoint(map(id, one.parameters()))), None)
         reduction = gradient_reduction(tape)
-        return reduction and cls((reduction.kwargs or {}).get("group"), session)
+        if exchanges_activations(tape):
+            return cls(session, None, are_replicas=False)
+        if wrapper is not None:
+            return cls(session, wrapper.process_group, are_replicas=True, wrapper=wrapper)
+        return reduction and cls(session, (reduction.kwargs or {}).get("group"), are_replicas=True)
 
-    def step_together(self, tape: Tape) -> bool:
+    def can_meet(self, tape: Tape) -> bool:
         """Whether the others are sure to be at this step's check too."""
+        by_hand = self.are_replicas and self._wrapper is None
         # Under DDP's `join`, a rank that has run out of data only mirrors DDP's own collectives.
-        if self.lost or compat.is_joining(self._wrapper) or (self._by_hand and not gradient_reduction(tape)):
-            return False
-        if self._all_watched is None:
-            self._all_watched = self._roll_call()
-        return self._all_watched
+        return not (self.lost or compat.is_joining(self._wrapper) or (by_hand and not gradient_reduction(tape)))
 
-    def _roll_call(self) -> bool:
-        """A rank that whynan does not watch would never join its collective. Asking the store disturbs no one."""
-        group, deadline = self._group or dist.group.WORLD, time.monotonic() + ROLL_CALL_S
-        members = dist.get_process_group_ranks(group)
-        prefix = f"whynan/{group.group_name}/{members[0]}"
-        keys = {rank: f"{prefix}/{rank}" for rank in members}
-        store().set(keys[dist.get_rank()], "watched")
-        while not store().check(list(keys.values())) and time.monotonic() < deadline:
-            time.sleep(0.005)
-        missing = [str(rank) for rank, key in keys.items() if not store().check([key])]
-        # The first rank to decide does so for all, so that one that comes late cannot decide otherwise.
-        decision = store().compare_set(f"{prefix}/all", "", "no" if missing else "yes")
-        if decision != b"yes":
-            who = f"rank {', '.join(missing[:8])}" if missing else "every rank in time"
-            self._session.warn(f"no word came from {who}, so each rank judges alone. Watch all ranks, or none")
-        return decision == b"yes"
+    @property
+    def _meetings(self) -> Meetings:
+        group = self._group
+        if group not in _meetings:
+            members = dist.get_process_group_ranks(group)
+            keys = dist.PrefixStore(f"{group.group_name}/{members[0]}", private.store())
+            _meetings[group] = Meetings(keys, dist.get_rank(), len(members))
+        return _meetings[group]
 
-    def any_not_finite(self, norms: torch.Tensor) -> torch.Tensor:
-        """The one collective of a healthy step. It stays on the device, so it adds no wait."""
-        flag = norms.isfinite().all().logical_not().float().reshape(1)
+    @property
+    def _patience(self) -> float:
+        """A rank that is missing may be waiting in a collective of the program's, which must not time out."""
+        return min(_STAGE_ARRIVAL_S if self._has_met else ARRIVAL_S, self._timeout / 4)
+
+    def meet(self, item: Any = None, *, extra_s: float = 0) -> dict[int, Any]:
+        """The plain data of each rank that gives some; only this one's once a rank has gone.
+
+        `extra_s` is how long the others may still be busy.
+        """
+        session, item, size = self._session, to_json(item), self._group.size()
+        said = {} if item is None else {dist.get_rank(): item}
+        if self.lost or size == 1:
+            return said
         try:
-            dist.all_reduce(flag, group=self._group)
-        except RuntimeError as error:
-            self._lose(error)
-        return flag.to(norms.dtype)
+            present, said = self._meetings.hold(session.steps, item, self._patience + extra_s)
+        except RuntimeError:  # the rank that holds the store has gone
+            present = 1
+        self._has_met, self.lost = True, present < size
+        if self.lost and not session.report.stopped:
+            missing = f"{size - present} of {size} ranks"
+            session.warn(f"no word came from {missing} in step {session.steps}, so each rank judges alone from here on")
+        return said
 
-    def gather(self, item: Any) -> dict[int, Any]:
-        """Every rank's plain data, by rank; only this one's once a rank has gone."""
-        own = json.dumps([dist.get_rank(), to_json(item)])
-        if not self.lost:
-            texts: list[Any] = [None] * dist.get_world_size(self._group)
-            try:
-                # NCCL sends from the current device, which a script that names its devices never sets.
-                with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
-                    dist.all_gather_object(texts, own, group=self._group)
-                return dict(json.loads(text) for text in texts)
-            except RuntimeError as error:
-                self._lose(error)
-        return dict([json.loads(own)])
+    def are_waiting(self) -> bool:
+        """Whether others have come to an update that this rank has left out. It waits in vain only once."""
+        deadline = time.monotonic() + _GLANCE_S * self._is_worth_a_glance
+        while not self._meetings.has_begun(self._session.steps):
+            if time.monotonic() > deadline:
+                self._is_worth_a_glance = False
+                return False
+            time.sleep(0.01)
+        return True
 
-    def _lose(self, error: RuntimeError) -> None:
-        self.lost = True
-        self._session.warn(f"a rank stopped answering in step {self._session.steps} ({type(error).__name__})")
+    def own_groups(self) -> OwnGroups:
+        """Only for ranks that have just met."""
+        return OwnGroups(f"{self._group.group_name}-{self._meetings.held}", self._patience)
 
     def agree(self, own: RankFinding) -> tuple[RankFinding, list[int]]:
         """The strongest claim, with the earliest onset of growth, and the ranks that have one as strong."""
-        summaries = self.gather([own.strength, own.onset])
-        strength = max(strength for strength, _ in summaries.values())
-        origins = [rank for rank, summary in summaries.items() if summary[0] == strength]
-        onset = min((onset for _, onset in summaries.values() if onset is not None), default=None)
-        speaks = origins[0] == dist.get_rank()
-        told = self.gather(own.finding if speaks else None).get(origins[0])
-        finding = own.finding if speaks or told is None else from_json(Finding, told)
-        if (
-            strength
-            and own_rank() is not None
-            and not any(finding is earlier for earlier in self._session.report.findings)
-        ):
-            finding.rank, finding.received_by = origins[0], [rank for rank in summaries if rank not in origins]
+        session, rank = self._session, dist.get_rank()
+        claims = self.meet([own.strength, own.onset], extra_s=session.diagnoser.time_limit)
+        strength = max(strength for strength, _ in claims.values())
+        origins = [other for other, claim in claims.items() if claim[0] == strength]
+        onset = min((onset for _, onset in claims.values() if onset is not None), default=None)
+        told = self.meet(own.finding if origins[0] == rank else None).get(origins[0])
+        finding = own.finding if origins[0] == rank or told is None else from_json(Finding, told)
+        is_new = not any(finding is earlier for earlier in session.report.findings)
+        if strength and is_new and own_rank() is not None:
+            finding.rank, finding.received_by = origins[0], [other for other in claims if other not in origins]
         return RankFinding(finding, strength, onset), origins if strength else []
-
-    @contextlib.contextmanager
-    def whole_weights(self) -> Iterator[bool]:
-        """Gather the weights that FSDP has freed, on all ranks before any replays. Tells whether they fit."""
-        if self._sharded and not all(self.gather(self._has_room()).values()):
-            yield False
-            return
-        try:
-            for module in self._sharded:
-                module.unshard()
-            yield True
-        finally:
-            for module in self._sharded:
-                module.reshard()
-
-    def _has_room(self) -> bool:
-        weights = {id(weight): weight for module in self._sharded for weight in module.parameters()}.values()
-        needed = _REPLAY_COPIES * sum(weight.numel() * weight.element_size() for weight in weights)
-        return not self.lost and needed <= free_bytes()
 
 
 class RankOrigins:
@@ -193,15 +173,3 @@ class RankOrigins:
         if len(ranks) > 1:
             listed = ", ".join(map(str, sorted(ranks)[:_MAX_LISTED])) + ", ..." * (len(ranks) > _MAX_LISTED)
             recorded.set_note(_SHOWED_ON if finding.op is None else _BORN_ON, f"{listed}.")
-
-
-def free_bytes() -> float:
-    """What this process may still use, on the accelerator if there is one. On the CPU the ranks share it."""
-    with contextlib.suppress(AttributeError, RuntimeError):
-        if torch.accelerator.is_available():
-            cached = torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
-            return torch.accelerator.get_memory_info()[0] + cached
-    with contextlib.suppress(OSError, IndexError):
-        kilobytes = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
-        return int(kilobytes) * 1024 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return float("inf")

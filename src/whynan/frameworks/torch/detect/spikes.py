@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 
-import torch
 from torch.optim import Optimizer
 
 from whynan.frameworks.torch.detect.checks import Check, Checks
@@ -36,8 +34,7 @@ class Spikes:
         """Ranks must drop a step together, so one that cannot confer drops none."""
         if check.ranks is None:
             return here and self._session.rank is None
-        vote = torch.full((1,), math.inf if here else 0.0, device=check.weights[0].device)
-        return bool(check.ranks.any_not_finite(vote)) and not check.ranks.lost
+        return bool(check.ranks.meet(here or None)) and not check.ranks.lost
 
 
 def _named(check: Check, before: list[float]) -> list[tuple[str, float, float]]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.detect.checks import Checks
 from whynan.frameworks.torch.detect.ranks import own_rank
+from whynan.frameworks.torch.parallel.collectives import exchanges_activations
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.record.weight_copies import WeightCopies
@@ -22,10 +23,8 @@ from whynan.runtime.session import Session
 if TYPE_CHECKING:
     from whynan.frameworks.torch.replay.failure import Failure
 
-_GUESSED = (
-    "a collective inside a custom Function or compiled code came before this op. It was run again as if every rank "
-    "held this rank's data, so the numbers may differ from the run's."
-)
+_HEALED = "another rank sent a non-finite value before this op. It was healed, so the numbers differ from the run's."
+_TRIED_ALONE = "it was tried on this rank alone, with what the other ranks had sent held as it was"
 
 
 class Recording:
@@ -39,7 +38,12 @@ class Recording:
     def failure(self) -> Failure:
         from whynan.frameworks.torch.replay.failure import Failure
 
-        return Failure(self.tape, self._origins.recall, framework=self._framework, **self._symptoms)
+        symptoms = self._symptoms
+        if whole := self.tape.whole_weights:  # the optimizer holds shards, and the step used whole weights
+            held = (whole.unsharded(weight) for model in self.tape.models() for weight in model.parameters())
+            used = {id(t): t for t in (*self.tape.outside_tensors(), *held) if t.requires_grad}.values()
+            symptoms = symptoms | {"weights": [t for t in used if whole.of(t) is not None]}
+        return Failure(self.tape, self._origins.recall, framework=self._framework, **symptoms)
 
     def passive_trace(self) -> Trace:
         from whynan.frameworks.torch.replay.passive import PassiveStep
@@ -54,7 +58,7 @@ class Steps:
         self._copies = WeightCopies()
         self._recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
         self.framework = "torch"  # how advice is spelled
-        self.guessed: set[Hashable] = set()  # the origins that were found behind a collective that had to be guessed
+        self.after_healing: set[Hashable] = set()  # the origins that were found behind another rank's healed value
 
     def announce(self) -> None:
         if not self._announced:
@@ -75,7 +79,8 @@ class Steps:
             self._session.history.layers = [failure.name_of(w) or name for w, name in self._checks.numbered_weights()]
             return failure.trace()
 
-        facts = {"refine": self._note_guesses, "trace": trace, "passive_trace": recording.passive_trace} | facts
+        facts = {"trace": trace, "passive_trace": recording.passive_trace} | facts
+        facts.setdefault("refine", functools.partial(self._note_ranks, recording.tape))
         facts["copy_weights"] = functools.partial(self._copies.take, recording.tape)
         return Step(framework=self.framework, number=recording.tape.step, symptom=symptom, **facts)
 
@@ -102,9 +107,12 @@ class Steps:
             if model in recording.tape.roots:
                 recording.tape.clear()
 
-    def _note_guesses(self, diagnosis: Diagnosis) -> Diagnosis:
-        op = diagnosis.born and diagnosis.born.producer
-        if op and op.attrs.get("guessed"):
-            diagnosis.finding.notes.append(_GUESSED)
-            self.guessed.add(diagnosis.finding.origin)
+    def _note_ranks(self, tape: Tape, diagnosis: Diagnosis) -> Diagnosis:
+        op, finding = diagnosis.born and diagnosis.born.producer, diagnosis.finding
+        if op and op.attrs.get("healed"):
+            finding.notes.append(_HEALED)
+            self.after_healing.add(finding.origin)
+        if exchanges_activations(tape) or (tape.deliveries and tape.deliveries.kept):
+            for fix in (fix for fix in finding.fixes if fix.verified):
+                fix.caveat = "; ".join(filter(None, [fix.caveat, _TRIED_ALONE]))
         return diagnosis

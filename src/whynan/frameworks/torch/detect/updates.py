@@ -72,6 +72,7 @@ class Updates:
         self._spikes, self._peaks = Spikes(self.session, self.checks, self.steps), Peaks(self.session)
         self.late = LateChecks(self.session, self.checks, self._conclude_late)
         self.under_scaler = False
+        self.inside_engine: Callable[[Optimizer], None] | None = None  # takes the place of the hook before a step
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if is_dynamo_compiling():
@@ -89,6 +90,9 @@ class Updates:
         if self.session.busy:
             if not recorder.redoing_update and is_replaying(sys._getframe(1)):
                 raise ReachedUpdate
+            return None
+        if self.inside_engine:
+            self.inside_engine(optimizer)
             return None
         running = recorder.step
         if running and not recorder.attached and _is_nested(sys._getframe(1)):
@@ -204,7 +208,7 @@ class Updates:
     def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self.session.busy:
             return
-        if compat.in_backward():
+        if compat.in_backward() or self.inside_engine:
             self.recovery.after_update(optimizer)
             return
         recorder = self.recorders.current()

@@ -1,10 +1,9 @@
-"""DDP and FSDP round a model."""
+"""DDP, FSDP and DeepSpeed round a model."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,12 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from whynan.frameworks.torch.parallel import private
 
-_FSDP = "torch.distributed.fsdp"
-
-
-def fsdp_modules(modules: Iterable[torch.nn.Module], class_name: str = "FSDPModule") -> list[Any]:
-    kind = getattr(sys.modules.get(_FSDP), class_name, None)
-    return [module for module in modules if isinstance(module, kind)] if kind else []
+_ENGINES = ("torch.distributed.fsdp", "deepspeed.")
 
 
 def wrappers_on_the_heap() -> list[torch.nn.Module]:
@@ -30,22 +24,25 @@ def wrappers_on_the_heap() -> list[torch.nn.Module]:
 @contextlib.contextmanager
 def unwrapped(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
     """Let Python that is run again as a whole call a model without moving its wrapper's state on."""
+    modules = [module for root in roots for module in root.modules()]
+    wrappers = private.instances(modules, "torch.distributed.fsdp", "FullyShardedDataParallel")
+    classes: set[Any] = {DistributedDataParallel, *map(type, wrappers)}
     with contextlib.ExitStack() as undo:
-        undo.callback(setattr, DistributedDataParallel, "forward", DistributedDataParallel.forward)
-        DistributedDataParallel.forward = _forward_alone
-        for module in fsdp_modules(module for root in roots for module in root.modules()):
-            for table in private.forward_hook_tables(module):
-                own = {key: hook for key, hook in table.items() if _is_fsdp_hook(hook)}
-                undo.callback(table.update, own)
-                table.update(dict.fromkeys(own, _no_hook))
+        for kind in classes:
+            undo.callback(setattr, kind, "forward", kind.forward)
+            kind.forward = _forward_alone
+        for table in (table for module in modules for table in private.forward_hook_tables(module)):
+            own = {key: hook for key, hook in table.items() if _is_engines(hook)}
+            undo.callback(table.update, own)
+            table.update(dict.fromkeys(own, _no_hook))
         yield
 
 
-def _is_fsdp_hook(hook: Any) -> bool:
-    return (getattr(hook, "__module__", None) or "").startswith(_FSDP)
+def _is_engines(hook: Any) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith(_ENGINES)
 
 
-def _forward_alone(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+def _forward_alone(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     return wrapper.module(*args, **kwargs)
 
 

@@ -100,7 +100,7 @@ def weight_of(item: Any) -> int:
     if type(item) is torch.nn.Parameter:
         return item.nbytes if has_storage(item) and not item.is_meta else 0
     if type(item) is torch.Tensor:
-        if not has_storage(item):
+        if not has_storage(item) or item.requires_grad:  # the latter as FSDP's views of a weight that it frees
             return 0
         try:
             is_shared = item.is_cpu and item.untyped_storage().is_shared()

@@ -17,7 +17,7 @@ Site = tuple[CodeType | None, int, CodeType | None, int]
 
 ModuleKey = tuple[int, type]  # a module's id and class, which do not keep it alive
 
-SHARDING: Site = (None, -1, None, 0)  # FSDP's own bookkeeping
+SHARDING: Site = (None, -1, None, 0)  # the bookkeeping of FSDP or DeepSpeed
 
 _PLUMBING, _LIBRARY, _USER, _BOUNDARY, _SHARDING = range(5)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -25,17 +25,19 @@ _REPLAY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "replay", "pl
 _THIN_LAYERS = tuple(
     _TORCH + part.replace("/", os.sep)
     for part in ("overrides", "_tensor.", "_ops.", "_compile.", "_jit_internal", "_dynamo/", "_vmap_internals",
-                 "functional.", "nn/functional.", "nn/modules/", "utils/", "autograd/", "nn/parallel/")
+                 "functional.", "nn/functional.", "nn/modules/", "utils/", "autograd/", "nn/parallel/",
+                 "distributed/distributed_c10d.", "distributed/c10d_logger.")
 )  # fmt: skip
-_WRAPPERS = re.compile(r"^(?:_orig_mod\.)?module\.|(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(r"^(?:_orig_mod\.)?module\.|(?:^|(?<=\.))(?:_orig_mod|_(?:checkpoint|fsdp)_wrapped_module)\.")
 _THIN_KERAS = re.compile(r"keras[/\\]src[/\\](?:backend[/\\]torch|ops)[/\\]")
+_DEEPSPEED = re.compile(r"deepspeed[/\\](comm[/\\]|runtime[/\\](zero[/\\](stage|par|utils)|utils|\w+_optimizer))")
 _owners: dict[str, int] = {}
 
 
 def _owner(filename: str) -> int:
     if filename == _REPLAY:
         owner = _BOUNDARY
-    elif filename.startswith(os.path.join(_TORCH, "distributed", "fsdp", "_")):
+    elif filename.startswith(os.path.join(_TORCH, "distributed", "fsdp", "_")) or _DEEPSPEED.search(filename):
         owner = _SHARDING
     elif is_own_file(filename) or filename.startswith((*_THIN_LAYERS, "<frozen")) or _THIN_KERAS.search(filename):
         owner = _PLUMBING

@@ -17,7 +17,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 def is_standard(optimizer: torch.optim.Optimizer) -> bool:
     """Whether its `step` is one of PyTorch's own, or whynan's stand-in for one of Keras's."""
-    return type(optimizer).step.__module__.startswith(("torch.optim.", "whynan."))
+    return type(optimizer).step.__module__.startswith(("torch.optim.", "torch.distributed.optim.", "whynan."))
 
 
 class _Copy:

@@ -100,6 +100,9 @@ class Tape:
         self.trains = False  # one was in training mode
         self.batch_size: int | None = None
 
+        # What a replay needs of other ranks. Only a failed step has these.
+        self.whole_weights: Any = None
+        self.deliveries: Any = None
         # What the check of the step reads.
         self.backwards = 0
         self.losses: list[tuple[Any, torch.Tensor]] = []  # each as it stands in the calls, and its value

@@ -36,9 +36,14 @@ def holders(*, of_any_class: bool) -> dict[str, Any]:
     parts = {id(part) for model in models for part in (*model.modules(), *model.parameters()) if part is not model}
     named: dict[str, Any] = {}
     for name, thing in found.values():
-        if id(thing) not in parts and (not objects.is_a(thing, Module) or thing.state_dict()):
+        if id(thing) not in parts and (not objects.is_a(thing, Module) or _has_state(thing)):
             named[f"{name} {len(named)}" if name in named else name] = thing
     return named
+
+
+def _has_state(model: Module) -> bool:
+    """It does not ask for the `state_dict`, which FSDP would gather from all ranks."""
+    return any(True for _ in (*model.parameters(), *model.buffers()))
 
 
 def _holds_state(thing: Any, path: str, of_any_class: bool) -> bool:

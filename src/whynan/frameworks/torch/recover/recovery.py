@@ -95,7 +95,12 @@ class Recovery:
         return self._optimizers[optimizer]
 
     def hold(self, optimizer: Optimizer) -> None:
-        """Make the step that the optimizer is about to take change nothing."""
+        """Make the step that the optimizer is about to take change nothing, nor move its schedule on."""
+        self.hold_weights(optimizer)
+        if self._recovers:
+            self._schedulers(optimizer).hold()
+
+    def hold_weights(self, optimizer: Optimizer) -> None:
         # PyTorch's own pass over a parameter with no gradient. Others may take that for zeros, or fail on it.
         passes_over = is_standard(optimizer)
         if not passes_over:
@@ -104,8 +109,6 @@ class Recovery:
         for weight in parameters_of(optimizer):
             if weight.grad is not None:
                 weight.grad = None if passes_over else torch.zeros_like(weight.grad)
-        if self._recovers:
-            self._schedulers(optimizer).hold()
 
     def drop_step(self, tape: Tape, weights: list[torch.Tensor], optimizer: Optimizer | None) -> None:
         if optimizer:

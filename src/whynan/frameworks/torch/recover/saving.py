@@ -60,7 +60,7 @@ class SavedState:
         return list({id(model): model for model in owners if model.state_dict()}.values())
 
     def _as_before(self, write: Callable[[str], str], path: str) -> str:
-        with _buffers_as_before(self._tape), randomness.rewound(_random_state_before(self._tape)):
+        with as_before(self._tape):
             buffers = (buffer for model in self._models for buffer in model.buffers())
             if any(map(has_nan, filter(is_readable, buffers))):
                 raise ValueError("a buffer holds NaN, and whynan has no copy of it from before the step")
@@ -126,14 +126,14 @@ def _plain(item: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _buffers_as_before(tape: Tape) -> Iterator[None]:
-    """Take back, for the block, what the step's forward passes wrote into their models, such as running statistics."""
+def as_before(tape: Tape) -> Iterator[None]:
+    """Take back, for the block, the step's random draws and its writes to its models, such as running statistics."""
     models = list(filter(is_training, tape.models()))
     fixed = (
         tensor for model in models for tensor in (*model.buffers(), *model.parameters()) if not tensor.requires_grad
     )
     storages = {compat.storage_key(tensor) for tensor in fixed if has_storage(tensor)}
-    with contextlib.ExitStack() as afterwards:
+    with contextlib.ExitStack() as afterwards, randomness.rewound(_random_state_before(tape)):
         for target, before in reversed(tape.writes.undo):
             if before is not None and compat.storage_key(target) in storages:
                 afterwards.callback(target.data.copy_, target.detach().clone())

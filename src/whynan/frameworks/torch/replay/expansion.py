@@ -52,12 +52,12 @@ def op_by_op(tape: Tape) -> list[Call]:
 
 def _expand_calls(replay: Replay) -> None:
     last = max(position for position, call in enumerate(replay.calls) if call.kind & kinds.WHOLE)
-    with replay.playing(Sandbox()) as player:
+    with replay.playing(sandbox := Sandbox()) as player:
 
         def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:
             if call.kind & kinds.WHOLE:
                 tape = replay.tapes[0 if position < replay.earlier else -1]
-                return _Expansion(tape, call, call.func, player, _is_exact=tape.step == replay.tape.step).run()
+                return _Expansion(tape, call, call.func, player, sandbox, _is_exact=tape.step == replay.tape.step).run()
             is_needed = position < last and (call.outputs or not call.kind & kinds.BACKWARD)
             return player.invoke(position, call, args, kwargs) if is_needed else None
 
@@ -78,6 +78,7 @@ class _Expansion:
     _call: Call
     _whole: ModelCall  # the call's function
     _player: Player
+    _sandbox: Sandbox
     _is_exact: bool
     _renamed: dict[int, Any] = field(default_factory=dict)  # how the tape refers to a tensor of this run, or its Made
 
@@ -122,7 +123,7 @@ class _Expansion:
         outputs = self._call.outputs
         if len(results) != len(outputs):
             raise ReplayError(_CAME_OUT_OTHERWISE)
-        if not self._is_exact or any(call.kind & kinds.ALLOCATES for call in inner.calls):
+        if not self._is_exact or self._sandbox.has_healed or any(call.kind & kinds.ALLOCATES for call in inner.calls):
             return
         for made, new in zip(outputs, results, strict=True):
             old = made and made()

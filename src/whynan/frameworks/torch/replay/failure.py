@@ -73,9 +73,12 @@ class Failure:
             if isinstance(tensor, torch.nn.Parameter):
                 self._learn(tensor, "weight", None)
         for name, tensor, is_parameter in self.names.tensors:
+            if self.tape.whole_weights:
+                self._names[id(self.tape.whole_weights.unsharded(tensor))] = name
             self._learn(tensor, "weight" if is_parameter else "buffer", name)
         parameters = [tensor for _, tensor, is_parameter in self.names.tensors if is_parameter]
-        self._leaves = list({id(w): w for w in parameters + self.weights if is_trainable(w)}.values())
+        trained = [weight for weight in parameters + self.weights if is_trainable(weight)]
+        self._leaves = list({id(w): w for w in (self.weights if self.tape.whole_weights else trained)}.values())
 
     @functools.cached_property
     def replay(self) -> Replay:
@@ -87,6 +90,9 @@ class Failure:
                 sandbox.restore()
 
     def _learn(self, tensor: torch.Tensor, role: Role, name: str | None) -> None:
+        whole = self.tape.whole_weights
+        gathered = whole and whole.of(whole.unsharded(tensor))
+        tensor = compat.local_part(tensor) if gathered is None else gathered
         if in_memory(tensor):
             self._known[compat.storage_key(tensor)] = role, name
 
@@ -111,7 +117,7 @@ class Failure:
         notes = ["the step began before the last update, so it was run again with newer weights."] * (
             replay.tapes[0].step != self.tape.step
         )
-        gradients = [weight.grad for weight in self.weights]
+        gradients = [weight.grad for weight in self.weights if self.update]
         with signals_held(), self._before_the_update(capture, notes), replay.playing(capture) as player:
 
             def invoke(position: int, call: Call, args: Any, kwargs: Any) -> Any:

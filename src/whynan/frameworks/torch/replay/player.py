@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from whynan.frameworks.torch import compat
@@ -90,15 +91,16 @@ class Replay:
 
     @contextlib.contextmanager
     def playing(self, sandbox: Sandbox) -> Iterator[Player]:
-        gradients = [(weight, weight.grad) for weight in self.weights]
+        gradients = [(weight, weight.grad) for weight in self.weights if weight.is_leaf]
         roots = [root for tape in self.tapes for root in tape.models()]
         with plain_pytorch(), compat.function_modes_off(), unwrapped(roots), self._python_preserved(roots):
             try:
                 for weight, _ in gradients:
                     weight.grad = None  # code that is run as a whole can reach the real parameters
                 self._rewind(sandbox)
-                with sandbox:
-                    yield Player(self)
+                sandbox.deliveries, player = self.tape.deliveries or sandbox.deliveries, Player(self)
+                with player.whole_weights_in(roots), sandbox:
+                    yield player
             finally:
                 sandbox.restore()
                 for weight, gradient in gradients:
@@ -164,7 +166,24 @@ class Player:
         self._replay = replay
         self._results: dict[int, torch.Tensor] = {}
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._gathered: set[int] = set()  # the ids of the weights whose stand-ins were gathered from the ranks
         self.errors: list[tuple[Call, Exception]] = []
+
+    @contextlib.contextmanager
+    def whole_weights_in(self, roots: list[torch.nn.Module]) -> Iterator[None]:
+        """Lend sharded modules their whole weights, for Python that a backward pass runs again."""
+        whole = self._replay.tape.whole_weights
+        with contextlib.ExitStack() as undo:
+            if whole and whole.are_streamed:
+                undo.enter_context(saved_tensors_hooks(whole.pack, whole.unpack))
+            elif whole:
+                modules = [module for root in roots for module in root.modules()]
+                tables: list[Any] = [*map(compat.parameter_table, modules), *map(vars, modules)]
+                for table in tables:
+                    held = {name: item for name, item in table.items() if isinstance(item, torch.Tensor)}
+                    undo.callback(table.update, held)
+                    table.update({name: self._reached_unseen(item) for name, item in held.items()})
+            yield
 
     def play(self, invoke: _Invoke | None = None) -> None:
         """Make every call. `invoke(position, call, args, kwargs)` may stand in for `self.invoke`."""
@@ -220,8 +239,9 @@ class Player:
             return call.func(*args, **kwargs)
 
     def _reached_unseen(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, torch.nn.Parameter):
-            return self.stand_in(tensor)
+        whole = self._replay.tape.whole_weights
+        if isinstance(tensor, torch.nn.Parameter) or (whole and whole.of(tensor) is not None):
+            return self._given_for(whole.unsharded(tensor) if whole else tensor)
         return self._results.get(id(self._replay.tape.pack(tensor)), tensor)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -239,7 +259,7 @@ class Player:
             return None
 
     def gradient(self, weight: torch.Tensor) -> torch.Tensor | None:
-        gradient = self._resolve_one(weight).grad
+        gradient = (self.stand_in(weight) if id(weight) in self._gathered else self._resolve_one(weight)).grad
         return weight.grad if gradient is None and is_trainable(weight) else gradient
 
     def _resolve_one(self, item: Any) -> torch.Tensor:
@@ -247,7 +267,7 @@ class Player:
             earlier = self._replay.tapes[0].pack(item)
             item = earlier if id(earlier) in self._results else item
         if isinstance(item, torch.Tensor):
-            return self.stand_in(item)
+            return self._given_for(item)
         if type(item) in (WeakModule, WeakMethod) and (referent := item()) is not None:
             return referent
         if id(item) not in self._results:
@@ -256,12 +276,24 @@ class Player:
             raise _Missing
         return self._results[id(item)]
 
+    def _given_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        stand_in = self.stand_in(tensor)
+        return (
+            self._replay.tape.whole_weights.for_one_call(stand_in, tensor) if id(tensor) in self._gathered else stand_in
+        )
+
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same memory with a gradient of its own, and none of the hooks that would reach other processes."""
         if id(tensor) not in self._stand_ins:
             with compat.dispatch_modes_off():
                 swaps = (old for tape in self._replay.tapes for target, old in tape.writes.swaps if target is tensor)
-                alias = _alias(next(swaps, tensor)).requires_grad_(tensor.requires_grad)
+                whole = self._replay.tape.whole_weights
+                alias = whole and whole.of(tensor)
+                if alias is None:
+                    alias = _alias(next(swaps, tensor))
+                else:
+                    self._gathered.add(id(tensor))
+                alias.requires_grad_(tensor.requires_grad)
             if tensor.requires_grad and isinstance(tensor, torch.nn.Parameter):
                 for hook in compat.backward_hooks(tensor):
                     alias.register_hook(hook)

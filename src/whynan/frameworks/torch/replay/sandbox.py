@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import sys
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from whynan.frameworks.torch import compat
-from whynan.frameworks.torch.parallel.collectives import act_alone
+from whynan.frameworks.torch.parallel.collectives import Deliveries
 from whynan.frameworks.torch.record import randomness
 from whynan.frameworks.torch.record.kernels import Kernel
 from whynan.frameworks.torch.record.recorder import autocast_state
@@ -70,7 +71,9 @@ class Sandbox(compat.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.has_guessed = False  # at what the other processes sent
+        self.deliveries = Deliveries()
+        self.has_healed = False  # a non-finite value that another rank sent
+        self._collectives: Counter[bool] = Counter()
         self._own: dict[int, object] = {}  # each value keeps its key from being given to another storage
         self._saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -91,13 +94,12 @@ class Sandbox(compat.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in PLAIN for kind in types):
             return NotImplemented  # a subclass comes back here with the plain tensors inside it
-        if "c10d" in func.namespace:
-            if site_of(sys._getframe(1)) is SHARDING:
-                raise ReplayError("it needs weights that FSDP has freed")
-            self.has_guessed = True
-            with self:
-                return act_alone(func, args)
         kwargs = kwargs or {}
+        if "c10d" in func.namespace or func.namespace == "_dtensor":
+            if site_of(sys._getframe(1)) is SHARDING:
+                raise ReplayError("it needs weights that have been sharded")
+            with self:
+                return self.deliveries.stand_in(func, args, kwargs, self._collectives)
         with compat.functions_unhooked():
             for tensor in tensors_in(written_arguments(func, args, kwargs)):
                 self.protect(tensor)
@@ -258,8 +260,8 @@ class Capture(Sandbox):
         instruction.location = own_line or context.location
         if is_opaque(func):
             instruction.attrs["opaque"] = True
-        if self.has_guessed:
-            instruction.attrs["guessed"] = True
+        if self.has_healed:
+            instruction.attrs["healed"] = True
         instruction.library = library if own_line or library else context.library
         recomputing = torch.is_grad_enabled() and not context.keeps_graph  # a checkpoint runs its forward again
         if node is not None and not recomputing:
