@@ -17,6 +17,7 @@ from whynan.model.options import DEFAULT_MAX_FAILURES, DEFAULT_TIME_LIMIT_S, POL
     metavar="N",
     help=f"Stop a run once N steps in a row have failed or been thrown away.  [default: {DEFAULT_MAX_FAILURES}]",
 )
+@click.option("--light/--no-light", default=None, help="Check each update and record no op. `rerun` finds the line.")
 @click.option("--json", metavar="PATH", help="Write the report as JSON.")
 @click.option("--html", metavar="PATH", help="Write the report as a page.")
 @click.option("--capsule", metavar="DIR", help="Save the failing step, with its batch and weights.")

@@ -16,7 +16,8 @@ _EXTRA_STEPS = 100
 def rerun(old: Report, command: Sequence[str]) -> Report:
     """Go straight to the step if that can be put in place, and otherwise run from the start."""
     finding = old.findings[0]
-    follows_data = causes.named(finding.cause).came_with_data and finding.framework != NUMPY.name
+    may_be_data = causes.named(finding.cause).came_with_data or not finding.is_explained
+    follows_data = may_be_data and finding.framework != NUMPY.name
     options = dataclasses.replace(usual_options(), follows_data=follows_data, strict=finding.level == "note")
     if straight := at_the_step(old, options):
         say(f"going straight to step {old.steps}")

@@ -23,6 +23,7 @@ class Options:
     max_failures: int = DEFAULT_MAX_FAILURES
     capsule: str | None = None
     keep_nans: bool = False
+    light: bool = False  # PyTorch's updates are checked, and no op is recorded
     pdb: bool = False
     ignore_paths: tuple[str, ...] = ()  # absolute glob patterns
     ignore_causes: tuple[str, ...] = ()

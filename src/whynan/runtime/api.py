@@ -46,6 +46,7 @@ def watch(
     send_to: Destination | Sequence[Destination] | None = None,
     save_on_stop: str | os.PathLike[str] | None = None,
     keep: bool | None = None,
+    light: bool | None = None,
 ) -> Iterator[Run]:
     """Watch the block for NaN and Inf, print each finding to stderr, and apply `on_nan`.
 
@@ -66,6 +67,7 @@ def watch(
         on_spike=on_spike,
         send_to=send_to,
         save_on_stop=save_on_stop,
+        light=light,
         keep=bool(outer.options.keep) if outer and keep is None else keep,
     )
     from whynan.reports.live import LivePrinter

@@ -30,12 +30,12 @@ class Session(WatchedRun):
         self.alerts = Alerts(self)
         self.events = Events(self, self.diagnoser, self.alerts)
 
-    @property
+    @functools.cached_property
     def mends_steps(self) -> bool:
         """Whether the run goes on from a failed step that whynan has changed, so that no check may be read late."""
         return Action(self.options.on_nan) in policy.FALLBACKS
 
-    @property
+    @functools.cached_property
     def may_undo_steps(self) -> bool:
         """Whether a step may have to be taken back, so that its buffers must be copied first."""
         return self.mends_steps or self.alerts.drops_spikes or self.saves_on_stop

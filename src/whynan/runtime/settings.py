@@ -240,6 +240,7 @@ _CHECKS: dict[str, Callable[[Any, Path], Any]] = {
     "time_limit": _count,
     "keep": _flag,
     "keep_nans": _flag,
+    "light": _flag,
     "pdb": _flag,
     "strict": _flag,
 }

@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils import checkpoint
 
 from whynan.frameworks.torch import compat, compiled
+from whynan.frameworks.torch.detect.light import Light
 from whynan.frameworks.torch.module_call import wrap_module_call
 from whynan.frameworks.torch.monitor import Monitor
 from whynan.frameworks.torch.parallel import private
@@ -53,20 +54,9 @@ class _TorchAdapter(Adapter):
         self.on_remove(monitor.recorders.stand_down)
         self.on_remove(monitor.updates.late.close)
         self.on_remove(monitor.model_calls.close)
-        self._wrap(torch.nn.Module, "__call__", wrap_module_call)
-        self._wrap(torch.nn.Module, "zero_grad", _zero_grad)
-        self._wrap(Optimizer, "zero_grad", _zero_grad)
         self._wrap(Optimizer, "__init__", _optimizer_init)
-        self._wrap(torch, "compile", lambda _, original: compiled.wrap_compile(original))
-        self.patch(compiled, "watching", monitor.recorders)
-        self._wrap(torch.utils, "swap_tensors", _swap_tensors)
-        apply = vars(torch.autograd.Function)["apply"]
-        self.patch(torch.autograd.Function, "apply", classmethod(_function_apply(monitor, apply)))
-        record_kernels(self, monitor.recorders)
-        self.wrap(checkpoint, compat.CHECKPOINT_STEPS, functools.partial(marking, monitor.recorders))
         for name in ("scale", "step", "update"):
             self._wrap(torch.amp.GradScaler, name, functools.partial(_through, getattr(monitor.scaling, name)))
-        self.on_remove(register_module_parameter_registration_hook(self._on_parameter).remove)
         self.on_remove(register_optimizer_step_pre_hook(monitor.updates.before_step).remove)
         self.on_remove(register_optimizer_step_post_hook(monitor.updates.after_step).remove)
         self.on_remove(when_imported(private.ENGINE_MODULE, self._attach_to_deepspeed))
@@ -74,7 +64,31 @@ class _TorchAdapter(Adapter):
         session.provenance.loaders.append(self._delivery_of)
         self._loads = Loads(self, session, monitor.recorders, monitor.origins)
         session.diagnoser.annotators.append(self._annotate)
-        monitor.failed.handed = lambda: list(self._loaders.recent)
+        monitor.steps.loaders, monitor.go_light = self._loaders, self._go_light
+        if session.options.light:
+            self._go_light()
+        else:
+            self._record()
+
+    def _go_light(self) -> None:
+        self._monitor.go_light = None
+        light = Light(self._monitor.updates, self._loaders)
+        self._wrap(torch.autograd, "backward", functools.partial(_through, light.backward))
+
+    def _record(self) -> None:
+        """Put in the hooks by which each op reaches the tape."""
+        monitor, session = self._monitor, self._monitor.session
+        self._wrap(torch.nn.Module, "__call__", wrap_module_call)
+        self._wrap(torch.nn.Module, "zero_grad", _zero_grad)
+        self._wrap(Optimizer, "zero_grad", _zero_grad)
+        self._wrap(torch, "compile", lambda _, original: compiled.wrap_compile(original))
+        self.patch(compiled, "watching", monitor.recorders)
+        self._wrap(torch.utils, "swap_tensors", _swap_tensors)
+        apply = vars(torch.autograd.Function)["apply"]
+        self.patch(torch.autograd.Function, "apply", classmethod(_function_apply(monitor, apply)))
+        record_kernels(self, monitor.recorders)
+        self.wrap(checkpoint, compat.CHECKPOINT_STEPS, functools.partial(marking, monitor.recorders))
+        self.on_remove(register_module_parameter_registration_hook(self._on_parameter).remove)
         if folder := session.options.start_from:
             from whynan.frameworks.torch.recover.placing import Placement, placing_recorder
 

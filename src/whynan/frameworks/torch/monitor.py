@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ class Monitor:
         in_backward = BackwardUpdates(session, checks, failed, recovery)
         self.updates = Updates(session, self.recorders, checks, steps, failed, recovery, losses, in_backward)
         self.scaling = Scaling(self.updates)
+        self.go_light: Callable[[], None] | None = None  # until it has been done
 
     def _diagnose_quietly(self, tape: Tape, mark: Mark) -> Finding:
         recording = self.steps.record(tape, marks=[mark])
@@ -73,6 +75,10 @@ class Monitor:
 
     def enter_model(self, recorder: Recorder, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         """An outermost module is about to run."""
+        tape = recorder.tape
+        if tape.looping_model == id(module) and torch.is_grad_enabled() and self._is_same_pass(recorder):
+            tape.model_calls, tape.new_since_model, recorder.failure = tape.model_calls + 1, 0, None
+            return
         self.steps.announce()
         recorder.end_setup()
         recorder.attach()
@@ -90,8 +96,15 @@ class Monitor:
             if tape.batch_size is None and not compat.is_tracing():
                 _begin_batch(tape, module, args or kwargs)
             tape.model_calls, tape.new_since_model = tape.model_calls + 1, 0
+            tape.looping_model = model.key if tape.model_calls > 2 and is_training(module) else None
             if len(tape.calls) >= tape.check_at and tape.is_full():
                 self.tape_is_full(recorder)
+
+    def _is_same_pass(self, recorder: Recorder) -> bool:
+        """Whether nothing has happened since a model's last call that could end a step, as in a solver's loop."""
+        tape = recorder.tape
+        is_due = tape.backwards or self.losses.has_looked or self.updates.late.pending
+        return recorder.attached and not is_due and len(tape.calls) < tape.check_at
 
     def _check_before_model(self, recorder: Recorder, module: torch.nn.Module) -> None:
         """A model's call shows that the last update or batch is over."""
@@ -231,6 +244,12 @@ class Monitor:
                 recorder.cut(keep=recorder.tape.is_loop())
                 if torch.utils.data.get_worker_info() is not None:
                     self.recorders.stand_down()
+
+    def cannot_record(self) -> None:
+        """Recording has failed inside whynan. The updates can be watched without it."""
+        if self.go_light:
+            self.go_light()
+            self.session.warn("from here on no op is recorded, as under --light. The updates are still checked")
 
     def finish(self, error: BaseException | None) -> None:
         """Make the checks that are still due when the program ends."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -115,6 +115,7 @@ class Checks:
         self._latest_count = 0  # that of the one which has made the latest
         self._was_sound = False
         self.saw_optimizer = False
+        self.before_first: Callable[[Tape, list[torch.Tensor]], None] | None = None  # the first check of some weights
 
     def check(
         self,
@@ -137,6 +138,8 @@ class Checks:
         extras: Sequence[torch.Tensor] = (),
     ) -> Reading:
         if owner not in self._ranks:
+            if self.before_first:
+                self.before_first(tape, weights)
             self._ranks[owner] = Ranks.sharing(weights, tape, self._session)
         ranks = self._ranks[owner]
         check = Check(tape, weights, None, is_in_parts=ranks is not None and not ranks.are_replicas)

@@ -17,7 +17,7 @@ from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.recorder import Recorder
 from whynan.frameworks.torch.record.sites import Site, locations
 from whynan.frameworks.torch.record.tape import Call, Made, Mark, Tape, leaves
-from whynan.frameworks.torch.tensors import has_nan, is_finite, is_readable, is_training, norms, tensors_in
+from whynan.frameworks.torch.tensors import has_nan, has_weights, is_finite, is_readable, is_training, norms, tensors_in
 from whynan.runtime.session import Session
 
 _MAX_OUTPUTS = 4  # the rest are hidden states and caches
@@ -50,7 +50,7 @@ class Evaluation:
         alive: list[Any] = [
             (call.outputs(), call.site) for call in tape.calls if call.module is None and type(call.outputs) is Made
         ]
-        leftovers = [(tensor, site) for tensor, site in alive if is_readable(tensor) and tensor.numel() == 1]
+        leftovers = [(t, site) for t, site in alive if t is not None and is_readable(t) and t.numel() == 1]
         for (tensor, site), norm in zip(leftovers, norms([tensor for tensor, _ in leftovers]), strict=True):
             if not math.isfinite(norm) and not tensor.is_complex():
                 self.after_read(tape, tensor, tensor.item(), site, must_be_of_model=True)
@@ -68,13 +68,15 @@ class Evaluation:
         """Only NaN counts in an output, as masked logits hold -inf."""
         with recorder.working("checking the model's output"):
             tape = recorder.tape
-            if compat.is_transforming() or tape.is_reported or next(module.parameters(), None) is None:
+            if compat.is_transforming() or tape.is_reported:
                 return
             with compat.functions_unhooked():
+                if type(result) is torch.Tensor and is_finite(result):
+                    return
                 outputs = list(itertools.islice(filter(is_readable, tensors_in(result)), _MAX_OUTPUTS))
                 suspects = [t for t, norm in zip(outputs, norms(outputs), strict=True) if not math.isfinite(norm)]
             marks: list[Mark] = [("output", tape.pack(tensor), None) for tensor in suspects if has_nan(tensor)]
-            if marks:
+            if marks and has_weights(module):
                 self.report(tape, marks, "the model's output holds NaN", None)
 
     def after_loss(self, tape: Tape, loss: Any, site: Site) -> None:

@@ -16,7 +16,6 @@ from whynan.frameworks.torch.detect.checks import GRADIENT, LOSS, STATE, STATIST
 from whynan.frameworks.torch.detect.ranks import RankFinding, RankOrigins
 from whynan.frameworks.torch.detect.steps import Recording, Steps
 from whynan.frameworks.torch.parallel.collectives import sent_values
-from whynan.frameworks.torch.record.loaders import Handed
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.sites import locations
 from whynan.frameworks.torch.record.tape import Tape
@@ -50,7 +49,6 @@ class FailedUpdates:
         self._has_gathered = False  # the weights of a step that an engine dropped
         self._write_part: Callable[[str], str] = str  # of the state, after a stop
         self.savers_of_keras: Callable[[], list[Saver]] = list
-        self.handed: Callable[[], list[Handed]] = list  # the batches that loaders have lately handed out
 
     def record(self, check: Check) -> Recording:
         """The checked step, with its losses, gradients and running statistics as symptoms."""
@@ -102,7 +100,7 @@ class FailedUpdates:
             is_unchanged and not all(map(is_finite, filter(is_readable, check.weights)))
         )
         onset = None if is_known else self._diagnose_on_all_ranks(step, check, recording)
-        can_redo = session.rank is None and not scaled and not check.tape.gradients
+        can_redo = session.rank is None and not self.steps.is_light and not scaled and not check.tape.gradients
         step.recover = functools.partial(self._mend, check, optimizer, recording if can_redo else None, onset, weights)
         return self._report_together(step, check, session.events.update)
 
@@ -138,7 +136,7 @@ class FailedUpdates:
         if ranks and session.options.on_nan == "stop" and check.own_symptom == check.symptom:
             session.report_early(step.as_seen())
         with session.guard("diagnosing the step"):
-            fit = ranks is None or prepare_together(session, ranks, recording)
+            fit = ranks is None or self.steps.is_light or prepare_together(session, ranks, recording)
             with session.history.including(step.stats):
                 onset = growth.onset if (growth := find_growth(session.history, session.steps)) else None
                 if not fit:
@@ -191,7 +189,11 @@ class FailedUpdates:
         by_trainer = (self.savers_of_keras() or trainers.savers()) if rank is None else []
         savers = SavedState(check.tape, optimizer, updates, next(iter(by_trainer), None)).savers()
         can_be_placed = rank is None and self.steps.framework == "torch"
-        return [*savers, step_file.saver(recording.failure, self.handed())] if can_be_placed else savers[:1]
+        return (
+            [*savers, step_file.saver(recording.failure, self.steps.batches_of(check.tape))]
+            if can_be_placed
+            else savers[:1]
+        )
 
     def _mend(
         self,

@@ -53,6 +53,10 @@ class Losses:
         self._scaled: tuple[weakref.ref[torch.Tensor], Any, torch.Tensor] | None = None
         self.backward_was_unscaled = False
 
+    @property
+    def has_looked(self) -> bool:
+        return bool(self._looks)
+
     def after_scale(self, recorder: Recorder, loss: torch.Tensor) -> None:
         self._scaled = weakref.ref(loss), recorder.tape.pack(loss), loss.detach()
 

@@ -131,6 +131,11 @@ class Scaling:
         never_scaled = "_scale is None" in str(error)
         if not never_scaled and "No inf checks" not in str(error):
             return False
+        if self._steps.is_light:  # the reason can only be read from the ops
+            self._session.events.death(
+                self._steps.describe(self._steps.record(tape), "the loss scaler raised an error")
+            )
+            return True
         calls = op_by_op(tape)
         if tape.previous and not tape.model_calls and not tape.has_backward():  # another optimizer has just stepped
             calls = op_by_op(tape.previous) + calls

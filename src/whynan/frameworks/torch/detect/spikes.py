@@ -26,7 +26,7 @@ class Spikes:
         self._earlier[optimizer] = token, before if spike else check.gradient_norms
         drops = session.alerts.drops_spikes and self._on_any_rank(check, spike is not None)
         if spike:
-            trace = self._steps.record(tape, marks=tape.loss_marks()).passive_trace
+            trace = None if self._steps.is_light else self._steps.record(tape, marks=tape.loss_marks()).passive_trace
             session.alerts.report_spike(spike, trace=trace, gradients=lambda: _named(check, before), skipped=drops)
         return drops
 

@@ -11,13 +11,14 @@ from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.detect.checks import Checks
 from whynan.frameworks.torch.detect.ranks import own_rank
 from whynan.frameworks.torch.parallel.collectives import exchanges_activations
+from whynan.frameworks.torch.record.loaders import Handed, Loaders
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.tape import Tape
 from whynan.frameworks.torch.record.weight_copies import WeightCopies
 from whynan.frameworks.torch.tensors import is_finite, is_readable
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.step import Step
-from whynan.model.trace import Trace
+from whynan.model.trace import ReplayError, Trace
 from whynan.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -51,7 +52,13 @@ class Recording:
         return PassiveStep(self.tape, self._origins.recall, self._symptoms.get("marks", []), self._framework).trace()
 
 
+def _no_trace() -> Trace:
+    raise ReplayError("no op was recorded")
+
+
 class Steps:
+    loaders: Loaders
+
     def __init__(self, session: Session, origins: Origins, checks: Checks) -> None:
         self._session, self._origins, self._checks = session, origins, checks
         self._announced = False
@@ -59,6 +66,10 @@ class Steps:
         self._recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
         self.framework = "torch"  # how advice is spelled
         self.after_healing: set[Hashable] = set()  # the origins that were found behind another rank's healed value
+
+    @property
+    def is_light(self) -> bool:
+        return self._checks.before_first is not None
 
     def announce(self) -> None:
         if not self._announced:
@@ -79,6 +90,9 @@ class Steps:
             self._session.history.layers = [failure.name_of(w) or name for w, name in self._checks.numbered_weights()]
             return failure.trace()
 
+        if self.is_light:
+            facts = {"trace": _no_trace, "passive_trace": None} | facts
+            facts.setdefault("refine", functools.partial(self._note_light, recording))
         facts = {"trace": trace, "passive_trace": recording.passive_trace} | facts
         facts.setdefault("refine", functools.partial(self._note_ranks, recording.tape))
         facts["copy_weights"] = functools.partial(self._copies.take, recording.tape)
@@ -106,6 +120,17 @@ class Steps:
         for recording in list(self._recordings):
             if model in recording.tape.roots:
                 recording.tape.clear()
+
+    def _note_light(self, recording: Recording, diagnosis: Diagnosis) -> Diagnosis:
+        from whynan.frameworks.torch.detect import light_notes
+
+        diagnosis.finding.set_note("the step could not be run again,", "since no op was recorded.")
+        light_notes.add_to(diagnosis.finding, recording.failure, self.batches_of(recording.tape))
+        return diagnosis
+
+    def batches_of(self, tape: Tape) -> list[Handed]:
+        """Those that loaders have handed out, and that the step may have used."""
+        return self.loaders.used_by(tape.step, tape.backwards) if self.is_light else list(self.loaders.recent)
 
     def _note_ranks(self, tape: Tape, diagnosis: Diagnosis) -> Diagnosis:
         op, finding = diagnosis.born and diagnosis.born.producer, diagnosis.finding

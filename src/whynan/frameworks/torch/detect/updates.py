@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.detect.backward_updates import BackwardUpdates
 from whynan.frameworks.torch.detect.checks import GRADIENT, LOSS, STATE, Check, Checks
+from whynan.frameworks.torch.detect.cost import RecordingCost
 from whynan.frameworks.torch.detect.failed_updates import DROPS_THE_STEP, FailedUpdates
 from whynan.frameworks.torch.detect.late import LateChecks
 from whynan.frameworks.torch.detect.losses import Losses
@@ -70,6 +71,7 @@ class Updates:
         self._next_turn = itertools.count()
         self._latest: Callable[[], Optimizer | None] = lambda: None
         self._spikes, self._peaks = Spikes(self.session, self.checks, self.steps), Peaks(self.session)
+        self._cost = RecordingCost(self.session, self.recorders)
         self.late = LateChecks(self.session, self.checks, self._conclude_late)
         self.under_scaler = False
         self.inside_engine: Callable[[Optimizer], None] | None = None  # takes the place of the hook before a step
@@ -274,6 +276,7 @@ class Updates:
             self.losses.update_made()
             self.recovery.update_made()
             self._peaks.step_ended(recorder)
+            self._cost.step_ended()
             return
         from whynan.frameworks.torch.replay.failure import Update
 

@@ -25,6 +25,7 @@ from whynan.model.history import Change
 from whynan.records import objects
 from whynan.runtime.adapter import Adapter
 from whynan.runtime.session import Session
+from whynan.source import is_user_file
 
 _RECENT_BATCHES = 128  # enough for a step that accumulates many
 _MAX_WAITING = 2**16
@@ -43,6 +44,7 @@ class Pass:
     dataset: Callable[[], Any]
     waiting: dict[int, Any] = field(default_factory=dict)  # the keys that were asked for, by the batch's number
     samples: int = 0
+    turns: int = 0  # the batches that it has handed out, plus the backward passes that came before it
     began_at: int | None = None  # the step of its first batch, until it is seen to be one for training
 
     def find_dataset(self) -> Any:
@@ -78,6 +80,7 @@ class Loaders:
         self._session, self._pid = session, os.getpid()
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self.recent: deque[Handed] = deque(maxlen=_RECENT_BATCHES)
+        self.backwards = 0  # they are only counted where no op is recorded
         # Under `whynan rerun`, it is given the dataset, the batch's number and its keys, and returns other keys.
         self.choose_keys: Callable[[Any, int, Any], Any] | None = None
         for name, wrap in ((compat.NEXT_KEYS, self._next_keys), ("__next__", self._next_batch)):
@@ -115,7 +118,7 @@ class Loaders:
             self._start_afresh()
         number, current = compat.batches_asked_for(iterator), self._passes.get(iterator)
         if current is None or number == 0:  # persistent workers use one iterator for every pass
-            current = Pass(weakref.ref(iterator), _weakly(compat.dataset_of(iterator)))
+            current = Pass(weakref.ref(iterator), _weakly(compat.dataset_of(iterator)), turns=self.backwards)
             self._passes[iterator] = current
         current.waiting[number] = keys[:] if type(keys) is list else keys  # a sampler may use its list again
         if len(current.waiting) > _MAX_WAITING:  # a subclass hands its batches out in a way of its own
@@ -147,6 +150,22 @@ class Loaders:
             current.began_at = None
         self.recent.append(Handed(current, keys, current.samples, leaves, step, taken_by, []))
         current.samples += len(keys) if type(keys) is list else 1
+        current.turns += 1
+
+    def used_by(self, step: int, backwards: int) -> list[Handed]:
+        """The batches of a step whose ops are not known: one for each backward pass, from each loader.
+
+        A trainer that has taken one batch more than it has made backward passes has fetched that one ahead.
+        """
+        by_pass: dict[int, list[Handed]] = {}
+        for batch in (batch for batch in self.recent if batch.step >= step - 1):
+            by_pass.setdefault(id(batch.during), []).append(batch)
+        used = []
+        for *earlier, latest in by_pass.values():
+            is_ahead = latest.during.turns == self.backwards + 1 and not is_user_file(latest.taken_by.co_filename)
+            is_over = latest.step < step and latest.during.turns != self.backwards
+            used += [] if is_over else (earlier if is_ahead else [*earlier, latest])[-max(backwards, 1) :]
+        return used
 
 
 def signature_of(dataset: Any) -> str | None:

@@ -53,6 +53,8 @@ class Listener(Protocol):
 
     def tape_is_full(self, recorder: Recorder) -> None: ...
 
+    def cannot_record(self) -> None: ...
+
 
 class Recorder(TorchFunctionMode):
     def __init__(self, session: Session, origins: Origins, listener: Listener) -> None:
@@ -60,6 +62,8 @@ class Recorder(TorchFunctionMode):
         self.session, self.origins, self.listener = session, origins, listener
         self.tape = Tape(session.steps)
         self.active = True  # until whynan stands down for good
+        self.begin_light_step: Callable[[Tape], None] | None = None  # set where no op is recorded
+        self.calls_made = 0  # on the tapes that have ended
         self.hand_update = False  # the program is writing to its parameters itself
         self.sample: Callable[..., None] | None = None  # hears of each result in a step whose peaks are measured
         self.module: ModuleKey | None = None  # the innermost one that is running
@@ -72,7 +76,8 @@ class Recorder(TorchFunctionMode):
         self._running: tuple[Any, ...] | None = None
 
     def attach(self) -> None:
-        if not self.attached or not compat.has_modes():  # a signal handler may have raised while it was off
+        """It may be off although it was attached, if a signal handler has raised at the wrong moment."""
+        if self.begin_light_step is None and not (self.attached and compat.has_modes()):
             compat.add_mode(self)
             self.attached = True
 
@@ -106,6 +111,7 @@ class Recorder(TorchFunctionMode):
     def cut(self, keep: bool = True) -> None:
         """Start a new tape. The old one is kept for a step, as its results may live on."""
         old = self.tape
+        self.calls_made += len(old.calls)
         while old.at_end:
             with self.working("ending a step"):
                 old.at_end.pop()()
@@ -113,6 +119,9 @@ class Recorder(TorchFunctionMode):
         self.tape = Tape(self.session.steps, old if keep else None)
         self.failure = None
         self.origins.step_ended()
+        if self.begin_light_step and self.active:
+            with self.working("beginning a step"):
+                self.begin_light_step(self.tape)
 
     def __torch_function__(
         self,
@@ -204,6 +213,7 @@ class Recorder(TorchFunctionMode):
                 listener.tape_is_full(self)
         except Exception as error:
             self.session.internal_error("recording a call", error)
+            listener.cannot_record()
         return result
 
     def _wrote_outside(self, args: Any, kwargs: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from whynan.frameworks.torch import compat
@@ -22,7 +22,7 @@ class _Deaf:
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
         return None
 
-    before_write = before_assert = outside_modules = after_call = tape_is_full = _ignore
+    before_write = before_assert = outside_modules = after_call = tape_is_full = cannot_record = _ignore
 
 
 class Recorders:
@@ -32,12 +32,13 @@ class Recorders:
         self.local = threading.local()
         self.active = True
         self.kind = Recorder
+        self.begin_light_step: Callable[[Tape], None] | None = None
 
     def current(self) -> Recorder:
         recorder = getattr(self.local, "recorder", None)
         if recorder is None:
             recorder = self.local.recorder = self.kind(*self._parts)
-            recorder.active = self.active
+            recorder.active, recorder.begin_light_step = self.active, self.begin_light_step
             self._all.add(recorder)
         return recorder
 
@@ -54,6 +55,12 @@ class Recorders:
         finally:
             recorder.detach()
             self.local.recorder = own
+
+    def stop_recording(self, begin_light_step: Callable[[Tape], None]) -> None:
+        """Record no op from now on, in any thread. A mode that is on already comes off when its step ends."""
+        self.begin_light_step = begin_light_step
+        for recorder in self._all:
+            recorder.begin_light_step = begin_light_step
 
     def release(self, model: int, is_new: bool) -> None:
         """The model with this id is being freed. Let go of its weights, unless a tape still serves another."""

@@ -97,9 +97,13 @@ class Tape:
         self.roots: dict[int, weakref.ref[torch.nn.Module]] = {}
         self.pinned: list[torch.nn.Module] = []
         self.model_calls = 0
+        self.looping_model: int | None = (
+            None  # the id of the latest, once they have been called a few times in training
+        )
         self.trains = False  # one was in training mode
         self.batch_size: int | None = None
 
+        self.random_at_start: Any = None  # only where no op is recorded
         # What a replay needs of other ranks. Only a failed step has these.
         self.whole_weights: Any = None
         self.deliveries: Any = None

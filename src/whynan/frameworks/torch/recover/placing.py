@@ -3,6 +3,9 @@
 The weights and the optimizer's state are loaded when the step first reads a weight, and each random call gets the state
 that it had. Where a DataLoader's keys are known, the first try only hands those out, so the program's own code makes
 the batch. If that step is another than the one that failed, the next is given the saved tensors.
+
+A run under `--light` has saved no call. Its weights are loaded when a model is first called, and its random state when
+an update has ended. That step cannot be known to be the same, so it only counts if it fails.
 """
 
 from __future__ import annotations
@@ -50,7 +53,10 @@ class Placement:
     def _begin_try(self) -> None:
         self._waiting = {key: deque(calls) for key, calls in self._saved["calls"].items()}
         self._gives_tensors = self._tries > 0 or not self._saved["batches"]
-        self._is_loaded, self._is_exact, self._has_given_all = False, True, True
+        self._is_loaded, self._is_exact, self._has_given_all = False, bool(self._waiting), True
+        for generator, state in zip(randomness.generators(), self._saved.get("random", ()), strict=False):
+            if self._tries:  # before the first, the set-up would draw from it
+                generator.set_state(state)
 
     def _end_try(self) -> None:
         """An update has been made, so the step has come out finite."""
@@ -81,8 +87,10 @@ class Placement:
         if self._is_loaded and self.is_active:
             diagnosis.finding.counters = self._saved["counters"]
 
-    def saved_call(self, func: Any, site: Any) -> SavedCall | None:
+    def saved_call(self, recorder: Recorder, func: Any, site: Any) -> SavedCall | None:
         """What the same call was given in the step that failed, if it was in it."""
+        if not self._waiting and recorder.module and torch.is_grad_enabled():
+            return SavedCall(numbers="", data={}, result=None, random=[], reads_weights=True)
         calls = self._waiting.get(key_of(func, site, torch.is_grad_enabled()))
         if calls is not None and not calls:
             self._is_exact = False
@@ -172,7 +180,7 @@ def placing_recorder(placement: Placement) -> type[Recorder]:
             saved, site = None, site_of(_getframe(1))
             if not is_dynamo_compiling() and placement.is_active and not (self.paused or self.session.busy):
                 with self.working("putting the failing step in place"):
-                    if saved := placement.saved_call(func, site):
+                    if saved := placement.saved_call(self, func, site):
                         args, kwargs = placement.prepare(self, saved, args, kwargs)
             result = super().__torch_function__(func, types, args, kwargs, run, kind)
             if saved and saved["result"] is not None:

@@ -143,6 +143,8 @@ def as_before(tape: Tape) -> Iterator[None]:
 
 def _random_state_before(tape: Tape) -> randomness.State:
     """The state that the step first drew from. An evaluation that came before it is on the same tape."""
+    if tape.random_at_start:
+        return tape.random_at_start
     in_models = [(i, call) for i, call in enumerate(tape.calls) if call.module or call.kind & kinds.OPAQUE]
     evaluated = [i for i, _ in itertools.takewhile(lambda entry: not entry[1].grad_enabled, in_models)]
     first: dict[int, Any] = {}

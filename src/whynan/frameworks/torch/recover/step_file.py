@@ -16,6 +16,7 @@ from whynan.frameworks.torch.record.loaders import Handed, signature_of
 from whynan.frameworks.torch.record.sites import locations
 from whynan.frameworks.torch.record.tape import Call, Made, Tape, leaves
 from whynan.frameworks.torch.replay.failure import Failure
+from whynan.frameworks.torch.replay.player import Replay
 from whynan.frameworks.torch.replay.sandbox import Sandbox
 from whynan.frameworks.torch.tensors import PLAIN, has_graph, map_nested, tensors_in
 from whynan.model.options import STEP_FILE
@@ -48,8 +49,19 @@ def saver(failure: Failure, handed: list[Handed]) -> Saver:
 
 
 def _write(failure: Failure, handed: list[Handed], path: str) -> str:
-    tape, replay = failure.replay.tape, failure.replay
-    behind = [call for packed, _ in tape.losses for call in tape.calls_behind(packed)]
+    tape = failure.tape
+    saved: dict[str, Any] = {"step": tape.step, "counters": counters(), "calls": {}}
+    if not tape.calls:  # under `--light`
+        saved["random"] = [state for _, state in tape.random_at_start or ()]
+    else:
+        replay = failure.replay
+        behind = [call for packed, _ in tape.losses for call in tape.calls_behind(packed)]
+        saved["calls"], handed = _calls(failure, replay, behind), _read_by(tape, behind, handed)
+    torch.save(saved | {"batches": _keys(handed, tape.backwards)}, path)
+    return path
+
+
+def _calls(failure: Failure, replay: Replay, behind: list[Call]) -> dict[str, list[SavedCall]]:
     if not behind:
         raise ValueError("the step has no loss")
     step = _SavedCalls(failure, {key_of(call.func, call.site, call.grad_enabled) for call in behind})
@@ -65,9 +77,7 @@ def _write(failure: Failure, handed: list[Handed], path: str) -> str:
             return result
 
         player.play(invoke)
-    batches = _batches(tape, behind, handed)
-    torch.save({"step": tape.step, "counters": counters(), "calls": step.calls, "batches": batches}, path)
-    return path
+    return step.calls
 
 
 class _SavedCalls:
@@ -123,21 +133,26 @@ def _takes_a_batch(call: Call) -> bool:
     )
 
 
-def _batches(tape: Tape, behind: list[Call], handed: list[Handed]) -> dict[str, list[Any]]:
-    """The keys of the batches that the step used, for each loader. There is one batch for each backward pass.
-
-    A trainer fetches ahead. So the latest batches do not count if they are still alive, and no call has read them.
-    """
+def _read_by(tape: Tape, behind: list[Call], handed: list[Handed]) -> list[Handed]:
+    """A trainer fetches ahead. So a batch does not count if it is still alive, and no call has read it."""
     read = {id(leaf) for call in behind for leaf in leaves([call.args, call.kwargs])}
-    by_pass: dict[int, list[Handed]] = {}
+    used = []
     for batch in handed:
         alive = [leaf for reference in batch.leaves if (leaf := reference()) is not None]
         is_unread = bool(alive) and read.isdisjoint(id(tape.pack(leaf)) for leaf in alive)
         if batch.step >= tape.step - 1 and not is_unread:
-            by_pass.setdefault(id(batch.during), []).append(batch)
+            used.append(batch)
+    return used
+
+
+def _keys(handed: list[Handed], backwards: int) -> dict[str, list[Any]]:
+    """The keys of the step's batches, for each loader. There is one batch for each backward pass."""
+    by_pass: dict[int, list[Handed]] = {}
+    for batch in handed:
+        by_pass.setdefault(id(batch.during), []).append(batch)
     found = {}
     for batches in by_pass.values():
-        keys = [np.asarray(batch.keys) for batch in batches[-max(tape.backwards, 1) :]]
+        keys = [np.asarray(batch.keys) for batch in batches[-max(backwards, 1) :]]
         signature = signature_of(batches[-1].during.find_dataset())
         if signature and all(array.dtype.kind in "iu" for array in keys):
             found[signature] = [array.tolist() for array in keys]

@@ -36,6 +36,18 @@ def delivery_of(fields: Sequence[Array], recent: list[Handed], step: int) -> Del
     return _Delivery(own[0], size) if is_only and is_user_file(own[0].taken_by.co_filename) else None
 
 
+def records_of(handed: Handed) -> tuple[list[Record], list[int]]:
+    """The records of a batch, and the positions of those that hold NaN, as far as the program still has the batch."""
+    size = _length(handed.keys) or 0
+    delivery = _Delivery(handed, size) if size else None
+    leaves = (numbers(reference()) for reference in handed.leaves)
+    gaps = [
+        np.isnan(leaf.reshape(size, -1)).any(1) for leaf in leaves if leaf is not None and leaf.shape[:1] == (size,)
+    ]
+    records = [delivery.records(sample)[0] for sample in range(size)] if delivery else []
+    return records, np.flatnonzero(np.any(gaps, axis=0)).tolist()
+
+
 def _owners(handed: Handed, size: int) -> list[int] | None:
     """The sample that each of `size` rows belongs to, where a batch joins samples of several rows, as graphs are.
 
