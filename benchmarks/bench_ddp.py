@@ -35,7 +35,7 @@ def as_rank(rank: int, store: str, build: Callable, watching: bool) -> Iterator[
     if not watching:
         yield step
         return
-    with contextlib.redirect_stderr(io.StringIO()), whynan.watch("skip") as run:
+    with contextlib.redirect_stderr(io.StringIO()), whynan.watch("continue", keep=False) as run:
         yield step
     assert [(finding.cause, finding.rank) for finding in run.findings] == [("divide-by-zero", 1)], "it was not watching"
 

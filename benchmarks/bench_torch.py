@@ -112,8 +112,8 @@ def unwatched(build, mode, peer=lambda model: contextlib.nullcontext()):
 
 
 @contextlib.contextmanager
-def watched(build, mode):
-    with contextlib.redirect_stderr(io.StringIO()), whynan.watch("continue") as run:
+def watched(build, mode, light=False):
+    with contextlib.redirect_stderr(io.StringIO()), whynan.watch("continue", light=light, keep=False) as run:
         model, step = make_step(build, mode)
         yield step
         assert not run.findings
@@ -151,6 +151,7 @@ def run(names=()) -> Iterator[harness.Timing]:
         build, mode, turns, with_peers = WORKLOADS[name]
         variants = {"plain": partial(unwatched, build, mode), "whynan": partial(watched, build, mode)}
         if with_peers:
+            variants["--light"] = partial(watched, build, mode, light=True)
             variants |= {label: partial(unwatched, build, mode, peer) for label, peer in PEERS.items()}
         yield from harness.compare(name, variants, turns=turns)
 

@@ -121,3 +121,42 @@ def test_optimizers_that_share_a_backward_pass_make_one_step(tmp_path):
 def test_an_op_needs_no_rule_of_its_own(tmp_path, expression, cause, op):
     finding = finding_of(tmp_path, one_loss(f"{expression}.mean()"))
     assert (finding.cause, finding.op) == (cause, op)
+
+
+LIBRARY_OPTIMIZER = """
+import torch
+
+class Normalized(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            if not self.state[weight]:
+                self.state[weight]["scale"] = 1.0
+                weight.div_(weight.norm())
+            weight.grad.div_(weight.grad.norm())
+            weight.sub_(0.01 * weight.grad)
+"""
+
+
+@pytest.mark.parametrize(("start", "step", "source"), [(0, 0, "weight.div_("), (1, 4, "weight.grad.div_(")])
+def test_a_librarys_optimizer_is_blamed_on_its_own_line(tmp_path, monkeypatch, start, step, source):
+    """One line only runs in the first update, and the other overwrites the gradient that a replay would start from."""
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / f"site-packages/normalized{start}.py").write_text(LIBRARY_OPTIMIZER)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    code = f"""
+        import torch
+        from normalized{start} import Normalized
+        weight = torch.full((3,), {start}.0, requires_grad=True)
+        optimizer = Normalized([weight])
+        for step in range(6):
+            optimizer.zero_grad()
+            (weight * float(step != 4)).sum().backward()
+            optimizer.step()
+    """
+    finding = watch_script(tmp_path, code).finding
+    assert (finding.cause, finding.phase, finding.step) == ("divide-by-zero", "update", step)
+    assert finding.library.source.strip().startswith(source)

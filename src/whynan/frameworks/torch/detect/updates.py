@@ -38,7 +38,7 @@ from whynan.source import is_user_file
 
 CAPTURED = "what runs inside a captured CUDA graph is not watched, so a NaN there would be missed"
 _CHEAP_COPY_ELEMENTS = 2**20
-_AFFORDABLE_COPY_ELEMENTS = 2**26  # on the host, in a step that has failed
+_AFFORDABLE_COPY_ELEMENTS = 2**26  # on the host, in a single step
 
 
 @dataclass
@@ -162,11 +162,16 @@ class Updates:
                     recovery.before_update(optimizer)
                     if optimizer not in self._copies:
                         self._copies[optimizer] = _is_worth_a_copy(optimizer, check.weights)
-                    if update.before is None and self._copies[optimizer]:
-                        update.before = Snapshot(optimizer)
+                    if update.before is None and (self._copies[optimizer] or self._is_one_to_copy(optimizer, check)):
+                        update.before = Snapshot(optimizer, on_cpu=not self._copies[optimizer])
         except BaseException:
             self._end(recorder, update, cut=True)
             raise
+
+    def _is_one_to_copy(self, optimizer: Optimizer, check: Check) -> bool:
+        """A library's first update may take a course of its own. And under `whynan rerun`, time matters little."""
+        is_due = check.is_first or self.session.options.start_from
+        return bool(is_due) and not is_standard(optimizer) and _is_affordable(check)
 
     def _conclude_late(self, recorder: Recorder, optimizer: Optimizer, check: Check) -> None:
         """The device has made the update by now, unless a gradient was not finite."""
@@ -192,10 +197,8 @@ class Updates:
 
     def _may_deal_with(self, optimizer: Optimizer, check: Check) -> bool:
         """Whether to let the optimizer try. PyTorch's own pass a NaN on, and another may skip it or clean it."""
-        is_affordable = sum(weight.numel() for weight in check.weights) <= _AFFORDABLE_COPY_ELEMENTS
-        return (
-            GRADIENT in check.symptoms and not is_standard(optimizer) and is_affordable and not self.session.mends_steps
-        )
+        is_open = GRADIENT in check.symptoms and not is_standard(optimizer) and not self.session.mends_steps
+        return is_open and _is_affordable(check)
 
     def _weight_state(self, optimizer: Optimizer, tape: Tape) -> WeightState:
         """Whether another optimizer of the same model has had its turn in this step."""
@@ -287,6 +290,10 @@ class Updates:
             self.failed.after_update(check, optimizer, before.restore if before else None, written=spoiled, update=made)
         finally:
             recorder.redoing_update = False
+
+
+def _is_affordable(check: Check) -> bool:
+    return sum(weight.numel() for weight in check.weights) <= _AFFORDABLE_COPY_ELEMENTS
 
 
 def _is_nested(frame: Any) -> bool:

@@ -37,6 +37,10 @@ from whynan.runtime.signals import signals_held
 
 Recall = Callable[[torch.Tensor, Source], bool]
 
+_NO_COPY = (
+    "the update was run again from the state that it left, as no earlier copy was kept, so it may have taken another "
+    "course."
+)
 _COMPILED_DRAWS = (
     "Its compiled code draws random numbers, as dropout does, and Inductor draws other ones than a replay. With "
     "`torch._inductor.config.fallback_random = True` they are the same, and whynan can follow the next failure."
@@ -198,7 +202,7 @@ class Failure:
             for weight in self.written:
                 sandbox.protect(weight)
             if before is None:
-                notes.append("the update was run again from the state that it left, as no earlier copy was kept.")
+                notes.append(_NO_COPY)
                 optimizer.state.update({weight: copy.copy(own) for weight, own in state.items()})
                 for tensor in tensors_in([self.written, list(state.values())]):
                     if is_readable(tensor) and has_storage(tensor):
@@ -224,7 +228,9 @@ class Failure:
             attrs["eps"] = eps  # type: ignore[assignment]
         capture.context = Context(*locations(update.site), attrs=attrs)
         for weight, gradient in zip(self.weights, live, strict=True):
-            replayed = player.gradient(weight) if update.before else None
+            with compat.dispatch_modes_off():
+                was_overwritten = gradient is not None and not is_finite(gradient)  # it was finite before the update
+            replayed = player.gradient(weight) if update.before or was_overwritten else None
             weight.grad = gradient if replayed is None else replayed
         try:
             player.call(compat.unhooked_step(optimizer), optimizer)
