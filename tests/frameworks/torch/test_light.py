@@ -76,6 +76,23 @@ def test_an_update_by_hand_is_stopped_in_the_step_after():
     assert (raised.value.finding.step, raised.value.finding.weights, step) == (5, "spoiled", 6)
 
 
+def test_a_samplers_new_tensors_are_no_weights():
+    position = torch.ones(2)
+    with whynan.watch(light=True) as run:
+        for step in range(9):
+            proposal = (position * nan_in_step_5(step)).requires_grad_()
+            torch.autograd.grad(proposal.square().sum(), proposal)
+    assert run.findings == []
+
+
+@pytest.mark.parametrize(("divisor", "findings"), [(0, 1), (1, 0)])
+def test_an_error_is_only_a_finding_while_a_non_finite_value_is_live(divisor, findings):
+    with pytest.raises(RuntimeError), whynan.watch(light=True) as run:
+        loss = torch.ones(1, requires_grad=True).sum() / divisor
+        raise RuntimeError(f"the loss is {loss}")
+    assert len(run.findings) == findings
+
+
 def test_it_takes_over_when_recording_fails(monkeypatch):
     monkeypatch.delenv("WHYNAN_DEBUG")
     monkeypatch.setattr(Tape, "hold", lambda *_: 1 / 0)

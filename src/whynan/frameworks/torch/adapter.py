@@ -73,7 +73,8 @@ class _TorchAdapter(Adapter):
     def _go_light(self) -> None:
         self._monitor.go_light = None
         light = Light(self._monitor.updates, self._loaders)
-        self._wrap(torch.autograd, "backward", functools.partial(_through, light.backward))
+        for name in ("backward", "grad"):
+            self._wrap(torch.autograd, name, functools.partial(_through, light.differentiate))
 
     def _record(self) -> None:
         """Put in the hooks by which each op reaches the tape."""

@@ -271,7 +271,7 @@ class Monitor:
 
     def _explain(self, recorder: Recorder, error: BaseException) -> None:
         """Report the error that the program ends on, if a replay shows a non-finite value behind it."""
-        from whynan.frameworks.torch.detect.crashes import symptoms_behind
+        from whynan.frameworks.torch.detect.crashes import has_live_value, symptoms_behind
 
         def if_born_here(diagnosis: Diagnosis) -> Diagnosis | None:
             if diagnosis.born is None:
@@ -280,11 +280,12 @@ class Monitor:
             diagnosis.finding.notes.append("the error above is only where the value was noticed.")
             return diagnosis
 
-        if symptoms := symptoms_behind(recorder, error):
-            recording, symptom = (
-                self.steps.record(recorder.tape, **symptoms),
-                f"the program ended on {type(error).__name__}",
-            )
+        symptom = f"the program ended on {type(error).__name__}"
+        if self.steps.is_light and has_live_value(error):
+            recording = self.steps.record(recorder.tape)
+            self.session.events.death(self.steps.describe(recording, f"{symptom} while a value was not finite"))
+        elif symptoms := symptoms_behind(recorder, error):
+            recording = self.steps.record(recorder.tape, **symptoms)
             self.session.events.death(self.steps.describe(recording, symptom, refine=if_born_here))
 
 

@@ -15,8 +15,17 @@ from whynan.frameworks.torch.record.recorder import Recorder
 from whynan.frameworks.torch.record.tape import Call, Made, Tape, made_in
 from whynan.frameworks.torch.replay.expansion import op_by_op
 from whynan.frameworks.torch.replay.modes import plain_pytorch
-from whynan.frameworks.torch.tensors import is_finite, is_readable, is_trainable, map_nested, tensors_in
+from whynan.frameworks.torch.tensors import (
+    has_graph,
+    has_nan,
+    is_finite,
+    is_readable,
+    is_trainable,
+    map_nested,
+    tensors_in,
+)
 from whynan.ops.vocabulary import names
+from whynan.source import is_own_file
 
 _RECENT_CALLS = 24
 _TEST_DEPTH = 6
@@ -43,6 +52,21 @@ def symptoms_behind(recorder: Recorder, error: BaseException) -> dict[str, Any]:
     else:
         marks = next(filter(None, (_just_tested(tape, link) for link in chain)), [])
     return {"marks": marks} if marks else {}
+
+
+def has_live_value(error: BaseException) -> bool:
+    """With no ops to go by: whether a non-finite result of the weights, or of the failing function, is live."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if not is_own_file(frame.f_code.co_filename)]
+    for frame in frames:
+        is_innermost = frame is frames[-1] and frame.f_locals is not frame.f_globals
+        for tensor in filter(is_readable, list(frame.f_locals.values())):
+            if (
+                (has_graph(tensor) or is_innermost)
+                and not is_finite(tensor)
+                and (tensor.numel() == 1 or has_nan(tensor))
+            ):
+                return True
+    return False
 
 
 def _anomaly(tape: Tape, func: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.detect.checks import LOSS, Check
@@ -22,7 +23,7 @@ from whynan.frameworks.torch.record import randomness
 from whynan.frameworks.torch.record.loaders import Loaders
 from whynan.frameworks.torch.record.recorder import Recorder
 from whynan.frameworks.torch.record.tape import Tape
-from whynan.frameworks.torch.tensors import is_finite, norms, tensors_in
+from whynan.frameworks.torch.tensors import norms, tensors_in
 from whynan.model.history import StepStats
 from whynan.model.state import State, WeightState
 
@@ -36,7 +37,7 @@ class Light:
         self._roots: dict[int, weakref.ref[torch.nn.Module]] = {}
         self._normalizers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._next_search = 0.0
-        self._size_of_a_weight: float | None = None
+        self._sizes = WeakIdKeyDictionary()  # of the tensors that the latest backward pass reached
         updates.checks.before_first = self._find_models
         updates.recorders.stop_recording(self._begin_step)
 
@@ -66,38 +67,39 @@ class Light:
             for model in tape.models():
                 self._updates.recovery.before_model(model)
 
-    def backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Stands in for `torch.autograd.backward`, to which `Tensor.backward` passes its call."""
+    def differentiate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `torch.autograd.grad` and `backward`, to which `Tensor.backward` passes its call."""
         if compat.in_backward():
             return original(*args, **kwargs)
         updates, recorder = self._updates, self._updates.recorders.current()
-        original(*args, **kwargs)
+        result = original(*args, **kwargs)
         if recorder.paused:
-            return None
+            return result
         with recorder.working("noting the loss"):
-            self._loaders.backwards += 1
-            updates.losses.after_backward(recorder, args, kwargs, None)
+            self._loaders.backwards += result is None
+            updates.losses.after_backward(recorder, args, kwargs, result)
             if recorder.tape.losses and not (updates.checks.saw_optimizer or updates.checks.created_at):
-                self._without_optimizer(recorder, args[0])
+                self._without_optimizer(recorder, _leaves(args[:1]))
             updates.in_backward.after_backward(recorder)
             if recorder.tape.is_loop():
                 recorder.cut()
-        return None
+        return result
 
-    def _without_optimizer(self, recorder: Recorder, loss: Any) -> None:
-        """An update that is written by hand shows only afterwards, in weights that have changed."""
-        session, tape, weights = self._session, recorder.tape, _leaves(loss)
+    def _without_optimizer(self, recorder: Recorder, weights: list[torch.Tensor]) -> None:
+        """An update that is written by hand shows only afterwards, in tensors that have been changed in place."""
+        session, tape, earlier = self._session, recorder.tape, self._sizes
         self._updates.steps.announce()
-        size, *sizes = norms([tape.losses[-1][1], *weights])
-        if math.isfinite(total := math.hypot(*sizes)) and self._size_of_a_weight not in (None, total):
-            session.events.step_done(StepStats(session.steps, size, weight_norm=total), sampled=True)
-            recorder.cut()
-        self._size_of_a_weight = total
-        if not all(map(is_finite, weights)):
+        loss, *sizes = norms([tape.losses[-1][1], *weights])
+        self._sizes = WeakIdKeyDictionary(dict(zip(weights, sizes, strict=True)))
+        changed = [size for weight, size in self._sizes.items() if weight in earlier and earlier[weight] != size]
+        if not math.isfinite(sum(changed)):
             failed, check = self._updates.failed, Check(tape, weights, None, symptoms=frozenset({LOSS}))
             step = failed.describe(check, failed.record(check), None, state=State(WeightState.SPOILED), stats=None)
             step.symptom, step.started_spoiled = "a weight is not finite", session.events.has_let_through
             session.events.update(step)
+        elif changed:
+            session.events.step_done(StepStats(session.steps, loss, weight_norm=math.hypot(*sizes)), sampled=True)
+            recorder.cut()
 
 
 def _leaves(loss: Any) -> list[torch.Tensor]:
