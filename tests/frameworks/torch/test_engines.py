@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 PROGRAM = Path(__file__).parent / "programs/engines.py"
 OF_PYTORCH = ("ddp", "zero_redundancy", "fsdp1", "fsdp2", "hybrid", "tensor_parallel", "two_by_two", "pipeline")
+OF_PYTORCH += ("split_by_hand", "pipeline_by_hand")
 OF_DEEPSPEED = ("zero1", "zero2", "zero3")
 
 

@@ -20,6 +20,7 @@ from whynan.frameworks.torch.detect.scaler import Scaling
 from whynan.frameworks.torch.detect.steps import Steps
 from whynan.frameworks.torch.detect.updates import CAPTURED, Updates
 from whynan.frameworks.torch.parallel.collectives import keep_received
+from whynan.frameworks.torch.parallel.private import collectives_so_far
 from whynan.frameworks.torch.record import kinds
 from whynan.frameworks.torch.record.origins import Origins
 from whynan.frameworks.torch.record.recorder import Recorder, updated_statistics, written_tensors
@@ -93,6 +94,8 @@ class Monitor:
             if tape.roots.get(model.key) is not model.reference:
                 tape.roots[model.key] = model.reference
                 self.recovery.before_model(module)
+                if self.session.rank is not None and not (self.session.steps or tape.collectives_at_start):
+                    tape.collectives_at_start = collectives_so_far()
             if tape.batch_size is None and not compat.is_tracing():
                 _begin_batch(tape, module, args or kwargs)
             tape.model_calls, tape.new_since_model = tape.model_calls + 1, 0

@@ -101,6 +101,47 @@ class DeepSpeed(Engine):
         self.model.load_checkpoint(path)
 
 
+class Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, part):
+        dist.all_reduce(whole := part.clone())
+        return whole
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class SplitByHand(Engine):
+    """Tensor parallelism in Megatron's way: plain weights, and collectives inside a Function."""
+
+    def step(self, x):
+        F.mse_loss(Summed.apply(self.model(x * (1 + dist.get_rank()))), x).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def load(self, path):
+        super().load(path, lambda state: {f"rank{dist.get_rank()}": state})
+
+
+class PipelineByHand(SplitByHand):
+    def step(self, x):
+        rank, given, gradient = dist.get_rank(), x.clone(), torch.empty_like(x)
+        if rank:
+            dist.recv(given, rank - 1)
+        result = self.model(given.requires_grad_())
+        if rank == dist.get_world_size() - 1:
+            F.mse_loss(result, x).backward()
+        else:
+            dist.send(result.detach(), rank + 1)
+            dist.recv(gradient, rank + 1)
+            result.backward(gradient)
+        if rank:
+            dist.send(given.grad, rank - 1)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
 def ddp(model):
     return Replicas(nn.parallel.DistributedDataParallel(model))
 
@@ -133,6 +174,8 @@ ENGINES = {
     "tensor_parallel": lambda model: Engine(tensor_parallel(model)),
     "two_by_two": two_by_two,
     "pipeline": Pipeline,
+    "split_by_hand": SplitByHand,
+    "pipeline_by_hand": PipelineByHand,
     "zero1": lambda model: DeepSpeed(model, 1),
     "zero2": lambda model: DeepSpeed(model, 2),
     "zero3": lambda model: DeepSpeed(model, 3),

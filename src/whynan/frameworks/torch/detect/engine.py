@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +89,7 @@ def watch_deepspeed(adapter: Adapter, updates: Updates) -> None:
             return original(engine, *args, **kwargs)
         updates.session.watching("torch", ("stop", "skip", "sanitize", "continue"))
         updates.checks.saw_optimizer = True
+        recorder.tape.roots.setdefault(id(engine), weakref.ref(engine))  # a pipeline's engine is never called
         step = _Step(updates, engine, parameters_of(engine.basic_optimizer))
         updates.inside_engine, was_attached = step.before_optimizer, recorder.detach()
         try:

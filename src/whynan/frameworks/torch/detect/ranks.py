@@ -81,12 +81,16 @@ class Ranks:
         if not wrappers and any(call.kind & kinds.OPAQUE and not call.kind & kinds.WHOLE for call in tape.calls):
             wrappers = wrappers_on_the_heap()
         wrapper = next((one for one in wrappers if not own.isdisjoint(map(id, one.parameters()))), None)
-        reduction = gradient_reduction(tape)
         if exchanges_activations(tape):
             return cls(session, None, are_replicas=False)
-        if wrapper is not None:
-            return cls(session, wrapper.process_group, are_replicas=True, wrapper=wrapper)
-        return reduction and cls(session, (reduction.kwargs or {}).get("group"), are_replicas=True)
+        before, now = tape.collectives_at_start, private.collectives_so_far()
+        used = [group for group, count in before.items() if now.get(group, count) != count]
+        reduction: Any = gradient_reduction(tape)
+        if wrapper is not None or reduction:
+            group = wrapper.process_group if wrapper is not None else (reduction.kwargs or {}).get("group")
+            if dist.get_world_size(group) == dist.get_world_size() or len(used) < 2:
+                return cls(session, group, are_replicas=True, wrapper=wrapper)
+        return cls(session, used[0] if len(used) == 1 else None, are_replicas=False) if used else None
 
     def can_meet(self, tape: Tape) -> bool:
         """Whether the others are sure to be at this step's check too."""

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 ENGINE_MODULE = "deepspeed.runtime.engine"
 ENGINE_UPDATE = "_take_model_step"  # what `engine.step` calls once it has accumulated enough
+_COUNTING = ("gloo", "nccl", "xccl", "ucc")
 
 
 class Shard(NamedTuple):
@@ -37,9 +38,16 @@ def store() -> Any:
     return dist.PrefixStore(f"whynan/{attempt}", shared.clone() if hasattr(shared, "clone") else shared)
 
 
+def collectives_so_far() -> dict[Any, int]:
+    """How many each of this rank's process groups has made. It shows those that no mode sees."""
+    groups = dist.distributed_c10d._world.pg_map
+    return {group: group._get_sequence_number_for_group() for group in groups if group.name() in _COUNTING}
+
+
 def timeout_of(group: Any) -> float:
     """The seconds for which the program's own collectives wait."""
-    return min(group._get_backend(device).options._timeout for device in group._device_types).total_seconds()
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return min((own._timeout for own in options if own), default=dist.default_pg_timeout).total_seconds()
 
 
 @contextlib.contextmanager

@@ -29,8 +29,8 @@ _THIN_LAYERS = tuple(
                  "distributed/distributed_c10d.", "distributed/c10d_logger.")
 )  # fmt: skip
 _WRAPPERS = re.compile(r"^(?:_orig_mod\.)?module\.|(?:^|(?<=\.))(?:_orig_mod|_(?:checkpoint|fsdp)_wrapped_module)\.")
-_THIN_KERAS = re.compile(r"keras[/\\]src[/\\](?:backend[/\\]torch|ops)[/\\]")
-_DEEPSPEED = re.compile(r"deepspeed[/\\](comm[/\\]|runtime[/\\](zero[/\\](stage|par|utils)|utils|\w+_optimizer))")
+_THIN_ELSEWHERE = re.compile(r"keras[/\\]src[/\\](?:backend[/\\]torch|ops)[/\\]|deepspeed[/\\]comm[/\\]")
+_DEEPSPEED = re.compile(r"deepspeed[/\\]runtime[/\\](zero[/\\](stage|par|utils)|utils|\w+_optimizer)")
 _owners: dict[str, int] = {}
 
 
@@ -39,7 +39,7 @@ def _owner(filename: str) -> int:
         owner = _BOUNDARY
     elif filename.startswith(os.path.join(_TORCH, "distributed", "fsdp", "_")) or _DEEPSPEED.search(filename):
         owner = _SHARDING
-    elif is_own_file(filename) or filename.startswith((*_THIN_LAYERS, "<frozen")) or _THIN_KERAS.search(filename):
+    elif is_own_file(filename) or filename.startswith((*_THIN_LAYERS, "<frozen")) or _THIN_ELSEWHERE.search(filename):
         owner = _PLUMBING
     else:
         owner = _USER if is_user_file(filename) and not filename.startswith(_TORCH) else _LIBRARY

@@ -103,6 +103,7 @@ class Tape:
         self.trains = False  # one was in training mode
         self.batch_size: int | None = None
 
+        self.collectives_at_start: dict[Any, int] = {}  # only in the first steps of a rank
         self.random_at_start: Any = None  # only where no op is recorded
         # What a replay needs of other ranks. Only a failed step has these.
         self.whole_weights: Any = None
