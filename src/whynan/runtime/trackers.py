@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -25,6 +25,7 @@ _TENSORBOARD_WRITERS = (
     ("tensorboardX", "SummaryWriter"),
     ("tensorflow", "summary.SummaryWriter"),
 )
+_MLFLOW_LOGGERS = (("lightning.pytorch.loggers", "MLFlowLogger"), ("pytorch_lightning.loggers", "MLFlowLogger"))
 
 
 class Trackers:
@@ -72,26 +73,25 @@ def _to_tensorboard(item: Finding | Alert, name: str) -> bool:
     from whynan.reports.terminal import as_markdown
 
     tag, text, step = f"whynan/{_kind(item)}", as_markdown(item), item.step or 0
-    written = False
-    for writer in _open_writers():
+    writers = list(filter(_is_open, _instances(_TENSORBOARD_WRITERS)))
+    for writer in writers:
         if hasattr(writer, "add_text"):
             writer.add_text(tag, text, step)
         else:
             with writer.as_default():
                 sys.modules["tensorflow"].summary.text(tag, text, step=step)
         writer.flush()
-        written = True
-    return written
+    return bool(writers)
 
 
-def _open_writers() -> Iterator[Any]:
-    """No library keeps a list of its writers, so they are looked for on the heap."""
-    kinds = tuple(
-        attrgetter(name)(sys.modules[module]) for module, name in _TENSORBOARD_WRITERS if module in sys.modules
-    )
-    for writer in [item for item in gc.get_objects() if issubclass(type(item), kinds)] if kinds else ():
-        if not getattr(writer, "_closed", False) and getattr(writer, "all_writers", True):
-            yield writer
+def _instances(classes: Sequence[tuple[str, str]]) -> list[Any]:
+    """The program's objects of these classes. No library keeps a list of them, so they are looked for on the heap."""
+    kinds = tuple(attrgetter(name)(sys.modules[module]) for module, name in classes if module in sys.modules)
+    return [item for item in gc.get_objects() if issubclass(type(item), kinds)]
+
+
+def _is_open(writer: Any) -> bool:
+    return not getattr(writer, "_closed", False) and bool(getattr(writer, "all_writers", True))
 
 
 def _to_wandb(item: Finding | Alert, name: str) -> bool:
@@ -110,13 +110,24 @@ def _to_wandb(item: Finding | Alert, name: str) -> bool:
 def _to_mlflow(item: Finding | Alert, name: str) -> bool:
     from whynan.reports.terminal import as_text
 
+    clients = _mlflow_clients()
+    for run_id, client in clients.items():
+        client.set_tag(run_id, f"whynan.{name}", item.title)
+        client.log_text(run_id, as_text(item), f"whynan/{name}.txt")
+    return bool(clients)
+
+
+def _mlflow_clients() -> dict[str, Any]:
+    """The client of each run that the program holds, by the run's id.
+
+    Lightning's logger has a client of its own, and never makes its run the active one. To ask one for its `run_id`
+    would start a run if it has none.
+    """
+    clients = {logger._run_id: logger._mlflow_client for logger in _instances(_MLFLOW_LOGGERS) if logger._run_id}
     mlflow = sys.modules.get("mlflow")
-    run = mlflow and mlflow.last_active_run()  # also once `with start_run()` has ended on the program's error
-    if mlflow and run:
-        client = mlflow.MlflowClient()
-        client.set_tag(run.info.run_id, f"whynan.{name}", item.title)
-        client.log_text(run.info.run_id, as_text(item), f"whynan/{name}.txt")
-    return bool(run)
+    if mlflow and (run := mlflow.last_active_run()):  # also once `with start_run()` has ended on the program's error
+        clients.setdefault(run.info.run_id, mlflow.MlflowClient())
+    return clients
 
 
 TRACKERS: dict[str, Callable[[Finding | Alert, str], bool]] = {

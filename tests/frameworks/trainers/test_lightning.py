@@ -147,6 +147,39 @@ def test_the_callback_logs_findings_and_skipped_steps(tmp_path, tensorboard):
     assert watcher.active is None
 
 
+@pytest.fixture
+def mlruns(tmp_path, monkeypatch):
+    """The folder of a local store, which `MLFLOW` logs to."""
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    mlflow = pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    yield tmp_path / "mlruns"
+    mlflow.set_tracking_uri(None)
+
+
+MLFLOW = """
+import os
+from lightning.pytorch.loggers import MLFlowLogger
+logger, unused = (MLFlowLogger(tracking_uri=os.environ["MLFLOW_TRACKING_URI"]) for _ in range(2))
+"""
+
+
+def test_send_to_reaches_the_run_of_an_mlflow_logger_and_starts_no_other(tmp_path, mlruns):
+    watched = watch_script(tmp_path, program(ZERO_COUNT, MLFLOW, "fit(logger=logger)"), send_to="mlflow")
+    (text,) = mlruns.glob("*/*/artifacts/whynan/finding-1.txt")
+    assert "error[log-of-zero]" in text.read_text(encoding="utf-8")
+    assert list(mlruns.glob("*/*/artifacts")) == [text.parents[1]]
+    assert "nothing was sent" not in watched.stderr
+
+
+def test_the_callback_gives_an_mlflow_logger_the_finding(tmp_path, mlruns):
+    run_script(tmp_path, program(ZERO_COUNT, MLFLOW, "fit(callbacks=[whynan.lightning.Callback()], logger=logger)"))
+    (text,) = mlruns.glob("*/*/artifacts/whynan/finding-in-step-5.txt")
+    assert "error[log-of-zero]" in text.read_text(encoding="utf-8")
+    assert list(mlruns.glob("*/*/metrics/whynan/findings"))
+
+
 def test_a_stop_is_logged_and_leaves_no_hook(tmp_path, tensorboard):
     ending = "fit(callbacks=[whynan.lightning.Callback()], logger=TensorBoardLogger('board'))"
     ran = run_script(tmp_path, program(ZERO_COUNT, ending))

@@ -46,5 +46,8 @@ class Callback(Following, *_bases()):  # type: ignore[misc]
 def _log(trainer: Any, totals: dict[str, float], text: str | None) -> None:
     for logger in trainer.loggers if trainer.is_global_zero else ():
         logger.log_metrics(totals, step=trainer.global_step)
-        if text and hasattr(getattr(logger, "experiment", None), "add_text"):
+        experiment = getattr(logger, "experiment", None)
+        if text and hasattr(experiment, "add_text"):  # TensorBoard
             logger.experiment.add_text("whynan/finding", text, trainer.global_step)
+        elif text and hasattr(experiment, "log_artifact") and hasattr(logger, "run_id"):  # MLflow
+            logger.experiment.log_text(logger.run_id, text, f"whynan/finding-in-step-{trainer.global_step}.txt")
