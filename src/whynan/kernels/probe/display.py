@@ -27,21 +27,14 @@ _PIPE_WIDTH = 120
 def progress_bar() -> Iterator[Progress]:
     """A log, which cannot redraw, gets one line for each framework instead."""
     console = Console(stderr=True, markup=False, highlight=False)
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.fields[at]}", markup=False, table_column=Column(width=32, no_wrap=True)),
-    )
-    bar = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-
-    task = bar.add_task("", at="")
+    bar = progress.Progress(console=console, transient=True, disable=not console.is_terminal)
+    task, begun = bar.add_task(""), set()
 
     def update(framework: str, at: str, done: int, total: int) -> None:
-        if framework != bar.tasks[0].description and not console.is_terminal:
+        if framework not in begun and not console.is_terminal:
             console.print(f"whynan: probing {framework}...")
-        bar.update(task, description=framework, completed=done, total=total, at=at)
+        begun.add(framework)
+        bar.update(task, description=f"{framework}: {at:32.32}", completed=done, total=total)
 
     with bar:
         yield update

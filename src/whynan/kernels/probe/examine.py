@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from whynan.kernels.backend import UPSTREAM, Backend
 from whynan.kernels.probe import boundary
@@ -13,14 +14,16 @@ from whynan.kernels.probe.results import Fault, Remark
 from whynan.kernels.probe.rule import LostNan, Planted, find_loss
 
 
+@dataclass
 class Examiner:
     """`proceed` is called before each experiment of a boundary search, and says whether there is time for it."""
 
-    def __init__(self, framework: str, backend: Backend, plant: Sequence[Planted], proceed: Callable[[], bool]) -> None:
-        self.framework, self.backend, self.plant, self.proceed = framework, backend, plant, proceed
-        self._found: set[tuple[str, str, str, str]] = set()
-        self._documented: set[str] = set()
-
+    framework: str
+    backend: Backend
+    plant: Sequence[Planted]
+    proceed: Callable[[], bool]
+    _found: set[tuple[str, str, str, str]] = field(default_factory=set)
+    _documented: set[str] = field(default_factory=set)
     def remember(self, fault: Fault) -> None:
         """A fault is reported once, in the plainest execution and layout that shows it."""
         self._found.add((fault.call, fault.dtype, fault.direction, fault.planted))

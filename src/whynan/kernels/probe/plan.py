@@ -40,7 +40,7 @@ class NoSuchOp(InputError):
 
 
 def jobs(backend: Backend, request: Request) -> list[Job]:
-    """Every experiment of a sweep, in order. A restarted worker relies on getting the same list."""
+    """Every experiment of a sweep, in order."""
     kernels = _select(backend, request)
     planned = []
     for one in _every_round(backend) if request.full else backend.rounds:
