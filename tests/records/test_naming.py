@@ -76,10 +76,11 @@ def test_equal_rows_that_nothing_tells_apart_name_no_record():
     assert records_of([rewards[[0, 1, 77, 3]]], [2]) == []
 
 
-def test_a_batch_that_was_changed_is_found_by_the_programs_indices():
-    features, rows = table(), ROWS.copy()
+def test_a_batch_that_was_changed_is_found_by_the_only_row_with_its_gaps():
+    features = table()
+    assert facts(records_of([features[ROWS] * 2 + 1], [2])) == [(77, "features", None)]
     features[150, 1] = np.nan
-    assert facts(records_of([features[rows] * 2 + 1], [2])) == [(77, "features", None)]
+    assert records_of([features[ROWS] * 2 + 1], [2]) == []
 
 
 def test_a_replay_memory_of_tuples():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 
@@ -40,6 +41,12 @@ def unmoved(value: Value) -> Value | None:
 def ancestors(starts: Iterable[Value], through: Callable[[Value], bool] = lambda value: True) -> Iterator[Value]:
     """The starts and what they were computed from, nearest first, passing only values that `through` accepts."""
     return reachable(starts, lambda value: filter(through, value.producer.operands) if value.producer else ())
+
+
+def affordable(values: list[Value], elements: int) -> list[Value]:
+    """The first of the values, up to that many elements in all."""
+    sizes = itertools.accumulate(math.prod(value.shape) for value in values)
+    return [value for value, size in zip(values, sizes, strict=True) if size <= elements]
 
 
 class Readers:

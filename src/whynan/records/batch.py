@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from whynan import causes
-from whynan.analysis.graph import Readers, ancestors
+from whynan.analysis.graph import Readers, affordable, ancestors, role_of
 from whynan.analysis.numbers import is_float
 from whynan.analysis.runs import collect
 from whynan.model.diagnosis import Diagnosis
@@ -52,14 +51,19 @@ class Batch:
         return None, None
 
 
+def as_rows(array: Array) -> Array:
+    """The array as a matrix, with one row a sample."""
+    return array.reshape(len(array), -1)
+
+
 def non_finite(array: Array) -> Array:
     """The elements that are not finite, with one row a sample."""
-    return ~np.isfinite(array.reshape(len(array), -1))
+    return ~np.isfinite(as_rows(array))
 
 
 def extreme(array: Array) -> Array:
     """The finite elements that lie far from their column's other values, and from every other row's largest."""
-    rows = array.reshape(len(array), -1)
+    rows = as_rows(array)
     if len(rows) < 4 or rows.dtype.kind != "f" or not rows.size or rows.size > _MAX_ELEMENTS // 8:
         return np.zeros(rows.shape, bool)
     rows = np.nan_to_num(rows.astype(np.float64), posinf=0.0, neginf=0.0)
@@ -82,9 +86,9 @@ def of_trace(trace: Trace, samples: list[int], near: Value | None = None) -> Bat
         (trace.batch_size, _entries(trace, trace.batch_size)) if near is None else _entries_near(trace, near)
     )
     inputs = [value for value in _model_inputs(trace, near) if value.shape[:1] == (size,)]
-    chosen = _affordable(list(dict.fromkeys([*entries, *inputs]))[:_MAX_FIELDS], _MAX_ELEMENTS)
+    chosen = affordable(list(dict.fromkeys([*entries, *inputs]))[:_MAX_FIELDS], _MAX_ELEMENTS)
     sources = [source for value in chosen for source in entries.get(value, ())]
-    sources = _affordable(list(dict.fromkeys(sources)), _MAX_TABLE_ELEMENTS)
+    sources = affordable(list(dict.fromkeys(sources)), _MAX_TABLE_ELEMENTS)
     arrays = collect(trace, [*chosen, *sources]) if chosen else {}
     values = [value for value in chosen if value in arrays and arrays[value].size]
     fields = [_by_sample(arrays[value], size or 1) for value in values]
@@ -112,7 +116,7 @@ def _entries_near(trace: Trace, near: Value) -> tuple[int | None, dict[Value, li
     later = Readers(trace).spread(near, lambda value: value.producer is None or value.producer.phase != "backward")
     batched = [value for value in later if value.shape]
     size = trace.batch_size
-    if batched and _is_data(near) and all(value.shape[0] != size for value in batched):
+    if batched and role_of(near) == "data" and all(value.shape[0] != size for value in batched):
         # An agent acts on one observation before it learns from a batch.
         computed = (value for value in batched if value.producer and value.producer.name not in _CUTS)
         size = next(computed, batched[0]).shape[0]
@@ -139,7 +143,7 @@ def at_fault(diagnosis: Diagnosis) -> Batch | None:
 
 def _guilty_samples(diagnosis: Diagnosis, born: Value, batch: Batch) -> list[int]:
     finding, source = diagnosis.finding, born.source
-    if source and source.role == "output":  # the model itself may be at fault, so nothing is guessed from the data
+    if role_of(born) == "output":  # the model itself may be at fault, so nothing is guessed from the data
         return finding.samples
     arrived = causes.named(finding.cause).came_with_data or (source and source.origin)
     if arrived or (finding.phase == "input" and not finding.samples):
@@ -149,10 +153,6 @@ def _guilty_samples(diagnosis: Diagnosis, born: Value, batch: Batch) -> list[int
     if not samples and (batch.size == 1 or _has_no_label(diagnosis, batch)):
         return list(range(batch.size))
     return samples
-
-
-def _is_data(value: Value) -> bool:
-    return value.source is not None and value.source.role == "data"
 
 
 def _entries(trace: Trace, size: int | None) -> dict[Value, list[Value]]:
@@ -176,7 +176,7 @@ def _entries(trace: Trace, size: int | None) -> dict[Value, list[Value]]:
 
 
 def _is_from_outside(value: Value) -> bool:
-    return bool(value.source and value.source.role in ("data", "constant") and value.shape)
+    return role_of(value) in ("data", "constant") and bool(value.shape)
 
 
 def _only_prepares_data(op: Op, cut_from: Container[Value], entries: Container[Value]) -> bool:
@@ -189,13 +189,7 @@ def _is_flattened(value: Value, op: Op, size: int | None) -> bool:
     """Whether `op` reads a batch of sequences as one row a token, as a layer or a loss does."""
     is_statistic = op.name in REDUCTIONS and len(op.operands) == 1
     is_read_whole = op.phase == "forward" and op.name not in _CUTS and not is_statistic
-    return bool(is_read_whole and _is_data(value) and size and value.shape[0] and value.shape[0] % size == 0)
-
-
-def _affordable(values: list[Value], elements: int) -> list[Value]:
-    """The first of the values, up to that many elements in all."""
-    sizes = itertools.accumulate(math.prod(value.shape) for value in values)
-    return [value for value, size in zip(values, sizes, strict=True) if size <= elements]
+    return bool(is_read_whole and role_of(value) == "data" and size and value.shape[0] and value.shape[0] % size == 0)
 
 
 def _rows_with(masks: Iterable[Array], known: list[int] | None = None) -> list[int]:

@@ -15,7 +15,19 @@ if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 
-def lookups_among(cuts: list[Cut], batch: Batch, key: int | None) -> list[Cut]:
+def confirm(diagnosis: Diagnosis, batch: Batch, cuts: list[Cut], key: int | None) -> bool:
+    """Test the suspects. If they are not at fault, tell the finding so."""
+    finding, lookups = diagnosis.finding, _lookups_among(cuts, batch, key)
+    if _are_at_fault(diagnosis, batch, lookups):
+        return True
+    tables_read = "".join(f" The step also reads `{cut.table.name}`." for cut in lookups[:1] if cut.table.name)
+    finding.notes.append(f"no record was shown to be at fault.{tables_read}")
+    if finding.phase == "input" and finding.op and lookups:
+        finding.phase = "forward"  # it was computed before the model, and not from the input
+    return False
+
+
+def _lookups_among(cuts: list[Cut], batch: Batch, key: int | None) -> list[Cut]:
     """The cuts of the fields that are no part of a record, such as the values of a noise schedule.
 
     Those come from other rows than the batch's largest field does. `key` is the first suspect's index in its dataset.
@@ -28,7 +40,7 @@ def lookups_among(cuts: list[Cut], batch: Batch, key: int | None) -> list[Cut]:
     return [cut for cut in cuts if own and own.isdisjoint(rows(cut.field))]
 
 
-def are_at_fault(diagnosis: Diagnosis, batch: Batch, lookups: list[Cut]) -> bool:
+def _are_at_fault(diagnosis: Diagnosis, batch: Batch, lookups: list[Cut]) -> bool:
     """Whether the step passes with another sample's record in the place of each suspect's.
 
     Where the batch has no other sample, it is enough that the bad value was computed from the records.

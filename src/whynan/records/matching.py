@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whynan.records.batch import Batch
+from whynan.records.batch import Batch, as_rows, non_finite
 from whynan.records.tables import Table
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def rows_equal_to(row: Array, rows: Array) -> Array:
 
 def cut_of(field: Array, table: Table) -> Cut | None:
     """How a field of the batch lies in a table, if several of its rows are found there."""
-    cells = field.reshape(len(field), -1)
+    cells = as_rows(field)
     witnesses = field[:: math.ceil(len(field) / _WITNESSES)]
     for cut in _layouts(field, table):
         # A value that fills the batch is common in its table too.
@@ -72,11 +72,11 @@ def cut_of(field: Array, table: Table) -> Cut | None:
 
 def _layouts(field: Array, table: Table) -> Iterator[Cut]:
     """The ways in which a field can lie in a table: as its rows, as the rows of its second axis, or as some columns."""
-    values, cells = table.values, field.reshape(len(field), -1)
+    values, cells = table.values, as_rows(field)
     width = cells.shape[1]
     if values.size < field.size:
         return
-    if math.prod(values.shape[1:]) == width:
+    if values[0].size == width:
         yield Cut(table, field, values.reshape(-1, width))
     if (
         values.ndim >= 2
@@ -112,8 +112,8 @@ def cuts_of(batch: Batch, tables: list[Table]) -> list[Cut]:
     """
     cuts = [cut for table in tables for array in batch.fields if (cut := cut_of(array, table))]
     longer = [cut for cut in cuts if len(cut.rows) > batch.size]
-    widths = {math.prod(array.shape[1:]) for array in batch.fields if array.dtype.kind == "f"}
-    has_more = any(len(table) > batch.size and math.prod(table.values.shape[1:]) in widths for table in tables)
+    widths = {array[0].size for array in batch.fields if array.dtype.kind == "f"}
+    has_more = any(len(table) > batch.size and table.values[0].size in widths for table in tables)
     is_all = batch.size >= _WHOLE_DATA or any(cut.table.labels for cut in cuts)
     return cuts if is_all and not (longer or has_more) else longer
 
@@ -148,12 +148,11 @@ def is_telling(field: Array) -> bool:
 
 def by_gaps(field: Array, sample: int, tables: list[Table]) -> list[tuple[Table, int]]:
     """For a batch that was changed after it was cut: the only row of a table that has its gaps in the same places."""
-    size, every = len(field), ~np.isfinite(field.reshape(len(field), -1))
+    every = non_finite(field)
     gaps, found = every[sample], []
     for table in tables if gaps.any() and (every == gaps).all(axis=1).sum() == 1 else ():
-        values = table.values
-        if len(values) > size and values.dtype.kind == "f" and math.prod(values.shape[1:]) == len(gaps):
-            rows = values.reshape(len(values), -1)
+        if len(table) > len(field) and table.values[0].size == len(gaps):
+            rows = as_rows(table.values)
             suspects = np.flatnonzero(~np.isfinite(rows[:, gaps.argmax()]))[:4096]
             suspects = suspects[(np.isfinite(rows[suspects]) != gaps).all(axis=1)]
             if len(suspects) == 1:
@@ -167,20 +166,3 @@ def has_gaps(table: Table, index: int, row: Array) -> bool:
     if not (gaps.any() and 0 <= index < len(table) and table.values[index].size == len(gaps)):
         return False
     return bool((np.isfinite(table.values[index]).reshape(-1) != gaps).all())
-
-
-def by_indices(batch: Batch, tables: list[Table]) -> list[tuple[Table, Array]]:
-    """The program's own array of indices, where it picks from a table the rows that have the batch's gaps."""
-    indices = [t.values for t in tables if t.values.shape == (batch.size,) and t.values.dtype.kind in "iu"]
-    indices = [rows for rows in indices if rows.min() >= 0 and rows.max() >= batch.size]
-    gappy = [gaps for array in batch.fields if (gaps := ~np.isfinite(array.reshape(batch.size, -1))).any()]
-    return [
-        (table, rows)
-        for rows in indices
-        for table in tables
-        for gaps in gappy
-        if len(table) > rows.max()
-        and math.prod(table.values.shape[1:]) == gaps.shape[1]
-        and not gaps.all(axis=0).any()
-        and (np.isfinite(table.values[rows]).reshape(gaps.shape) != gaps).all()
-    ]

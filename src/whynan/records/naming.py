@@ -62,18 +62,8 @@ def name_records(batch: Batch | None, delivery: Delivery | None, budget: Budget)
     records: list[Record] = []
     with np.errstate(all="ignore"):
         cuts = [cut for cut in matching.cuts_of(batch, tables) if len(cut.rows) >= min_rows]
-        if diagnosis := batch.suspected_by:
-            lookups = exclusion.lookups_among(
-                cuts, batch, delivery.records(batch.samples[0])[0].index if delivery else None
-            )
-            if not exclusion.are_at_fault(diagnosis, batch, lookups):
-                tables_read = "".join(
-                    f" The step also reads `{cut.table.name}`." for cut in lookups[:1] if cut.table.name
-                )
-                diagnosis.finding.notes.append(f"no record was shown to be at fault.{tables_read}")
-                if diagnosis.finding.phase == "input" and diagnosis.finding.op and lookups:
-                    diagnosis.finding.phase = "forward"  # it was computed before the model, and not from the input
-                return []
+        if batch.suspected_by and not exclusion.confirm(batch.suspected_by, batch, cuts, first_key(batch, delivery)):
+            return []
         for sample in batch.samples[:_MAX_SAMPLES]:
             delivered = delivery.records(sample) if delivery else []
             key = delivered[0].index if delivered else None
@@ -87,9 +77,13 @@ def name_records(batch: Batch | None, delivery: Delivery | None, budget: Budget)
 
 def places_of(batch: Batch, delivery: Delivery | None, tables: list[Table]) -> list[Place]:
     """Where the first of `batch.samples` is in these tables."""
-    sample = batch.samples[0]
-    cuts = [cut for cut in matching.cuts_of(batch, tables) if len(cut.rows) >= batch.size]
-    return _Sample(batch, sample).places(cuts, tables, delivery.records(sample)[0].index if delivery else None)
+    cuts = matching.cuts_of(batch, tables)
+    return _Sample(batch, batch.samples[0]).places(cuts, tables, first_key(batch, delivery))
+
+
+def first_key(batch: Batch, delivery: Delivery | None) -> int | None:
+    """The index in its dataset of the first of `batch.samples`, if a loader knows it."""
+    return delivery.records(batch.samples[0])[0].index if delivery else None
 
 
 class _Sample:
@@ -104,7 +98,10 @@ class _Sample:
         cuts = sorted(cuts, key=lambda cut: cut.field is not self._field)
         by_values = [self._place_in(cut, row) for cut, row in matching.by_values(cuts, self._position)]
         if key is None:
-            return by_values + ([] if _has_a_column(by_values) else self._by_gaps(tables))
+            if self._field is None or _has_a_column(by_values):
+                return by_values
+            by_gaps = matching.by_gaps(self._field, self._position, tables)
+            return by_values + [Place(table, row, self._column) for table, row in by_gaps]
         by_key = self._at_key(cuts, tables, key)
         lengths = {len(place.table) for place in by_key}  # in a table of such a length, the key is the row
         return by_key + [place for place in by_values if len(place.table) not in lengths]
@@ -118,14 +115,6 @@ class _Sample:
             longer = (table for table in tables if len(table) > self._batch.size)
             places += [Place(table, key, self._column) for table in longer if matching.has_gaps(table, key, row)]
         return places
-
-    def _by_gaps(self, tables: list[Table]) -> list[Place]:
-        """For a batch that was changed after it was cut, so that only its gaps are still the table's."""
-        if self._field is None:
-            return []
-        picked = [(table, int(rows[self._position])) for table, rows in matching.by_indices(self._batch, tables)]
-        found = picked or matching.by_gaps(self._field, self._position, tables)
-        return [Place(table, row, self._column) for table, row in found]
 
     def _place_in(self, cut: Cut, row: int) -> Place:
         column = self._column if cut.field is self._field else None

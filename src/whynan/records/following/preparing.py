@@ -61,7 +61,7 @@ class Preparation:
     def _in_the_dataset(self, batch: Batch, delivery: Delivery | None) -> Cell | None:
         """The same for a dataset of Hugging Face's. A trainer makes a copy of it, which is known by its gaps."""
         own = gaps_of(delivery.dataset, depth=0) if delivery else None
-        row = delivery.records(batch.samples[0])[0].index if delivery and own else None
+        row = naming.first_key(batch, delivery)
         if own is None or row is None:
             return None
         for _, value in reversed(self._observer.spoiled()):
