@@ -95,7 +95,6 @@ def test_an_earlier_operand_is_only_used_while_it_is_unchanged(between, same):
         ("Adam()", "Adam(eps=1)"),
         ("Adam(p, eps=0, lr=1)", "Adam(p, eps=1, lr=1)"),
         ("Adam(\n    p,  # all (of them)\n)", "Adam(\n    p, eps=1,  # all (of them)\n)"),
-        ("s = {'eps': 0}\nAdam(**s)", "s = {'eps': 1}\nAdam(**s)"),
         ("s = load()\nAdam(**s)", None),
     ],
 )

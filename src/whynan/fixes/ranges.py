@@ -14,8 +14,8 @@ from whynan.analysis.numbers import limits
 from whynan.fixes import expressions, sizes
 from whynan.fixes.failing import PatchSite
 from whynan.fixes.parts import Candidates, Part, Renumber, WithoutAutocast, offer
+from whynan.fixes.script import EditableFile
 from whynan.fixes.spelling import literal
-from whynan.fixes.writing import assigned_once
 
 _REACH = 200
 
@@ -42,9 +42,16 @@ def finite_operands(site: PatchSite, caveat: str | None = None) -> Candidates:
 
 def _infinite_literals(site: PatchSite, mask_value: float) -> Iterator[Renumber]:
     for child in site.operands:
-        written = assigned_once(site.script, child) if isinstance(child, ast.Name) else child
+        written = _assigned_once(site.script, child) if isinstance(child, ast.Name) else child
         if written and (old := expressions.number(written)) and abs(old) > float(limits(site.failing.dtype).max):
             yield Renumber(site.script, site.node, child, old, math.copysign(mask_value, old))
+
+
+def _assigned_once(script: EditableFile, name: ast.Name) -> ast.expr | None:
+    """What a name is given, if the file assigns to it in one place only."""
+    assignments = (statement for statement in script.nodes if isinstance(statement, ast.Assign))
+    values = [statement.value for statement in assignments if name.id in map(ast.unparse, statement.targets)]
+    return values[0] if len(values) == 1 else None
 
 
 def mask_in_range(site: PatchSite) -> Candidates:

@@ -101,20 +101,12 @@ def fitted(before: str, expression: str, after: str = "") -> str:
 
 
 def with_keyword(script: EditableFile, call: ast.Call, name: str, value: str) -> Edit | None:
-    """The edit that passes `name=value`. It follows `**settings` to a dictionary that is written out once."""
+    """The edit that passes `name=value`. None if the call has `**settings`, which may hold that name."""
     for keyword in call.keywords:
         if keyword.arg == name:
             return Edit(*script.span(keyword.value), value)
-    for keyword in call.keywords:
-        if keyword.arg is None:
-            settings = assigned_once(script, keyword.value)
-            if isinstance(settings, ast.Call) and ast.unparse(settings.func) == "dict":
-                return with_keyword(script, settings, name, value)
-            if not isinstance(settings, ast.Dict) or None in settings.keys:
-                return None
-            for key, old in zip(settings.keys, settings.values, strict=True):
-                if isinstance(key, ast.Constant) and key.value == name:
-                    return Edit(*script.span(old), value)
+    if any(keyword.arg is None for keyword in call.keywords):
+        return None
     closing = script.span(call)[1] - 1
     given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     if not given:
@@ -122,11 +114,3 @@ def with_keyword(script: EditableFile, call: ast.Call, name: str, value: str) ->
     last = max(script.span(argument)[1] for argument in given)
     position = closing if ")" in script.text[last:closing].partition("#")[0] else last
     return Edit(position, position, f", {name}={value}")
-
-
-def assigned_once(script: EditableFile, node: ast.expr) -> ast.expr | None:
-    """What a name or an attribute is given, if the file assigns to it in one place only."""
-    text = ast.unparse(node)
-    assignments = (statement for statement in script.nodes if isinstance(statement, ast.Assign))
-    values = [statement.value for statement in assignments if text in map(ast.unparse, statement.targets)]
-    return values[0] if len(values) == 1 else None
