@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whynan.analysis.graph import ancestors
+from whynan.analysis.graph import ancestors, role_of
 from whynan.analysis.numbers import is_float, ordinary
 from whynan.model.trace import Tensor, Trace, Value
 
@@ -39,7 +39,7 @@ def find_carriers(trace: Trace, loss: float, usual_loss: float) -> Carriers | No
         return None
     batched = [value for value in ancestors(losses) if value.shape[:1] == (size,) and not _is_state(value)]
     data = {value for value in (*batched, *trace.batch) if value.shape[:1] == (size,) and _is_cut_from_data(value)}
-    outputs = {value for value in batched if value.source and value.source.role == "output"}
+    outputs = {value for value in batched if role_of(value) == "output"}
     sizes = _odd_sizes(trace, {*data, *outputs, *batched[:_NEAR_THE_LOSS]})
     if not sizes:
         return None
@@ -75,8 +75,7 @@ def _outliers(sizes: Array) -> Array:
 
 
 def _is_state(value: Value) -> bool:
-    behind = ancestors([value], lambda operand: True)
-    return all(other.source.role not in ("data", "output") for other in behind if other.source)
+    return {"data", "output"}.isdisjoint(map(role_of, ancestors([value])))
 
 
 def _is_cut_from_data(value: Value) -> bool:
@@ -84,10 +83,8 @@ def _is_cut_from_data(value: Value) -> bool:
     if value.source:
         return value.source.role == "data"
     operands = value.producer.operands if value.producer else []
-    sources = (other.source for other in ancestors(operands) if other.source)
-    return all(source.role not in ("weight", "output") for source in sources) and not any(
-        operand.shape[:1] == value.shape[:1] and is_float(operand.dtype) for operand in operands
-    )
+    is_batched_already = any(operand.shape[:1] == value.shape[:1] and is_float(operand.dtype) for operand in operands)
+    return not is_batched_already and {"weight", "output"}.isdisjoint(map(role_of, ancestors(operands)))
 
 
 def _loss_without(trace: Trace, data: set[Value], losses: list[Value], samples: Array, typical: int) -> float:

@@ -16,6 +16,7 @@ import numpy as np
 
 from whynan.analysis.graph import ancestors
 from whynan.analysis.numbers import Taint, is_float, ordinary, taint_of
+from whynan.analysis.outside import has_infinity
 from whynan.analysis.runs import Survey, run_until
 from whynan.model.trace import Op, Symptom, Tensor, Trace, Value
 from whynan.ops.vocabulary import ELEMENTWISE, MOVES, SELECTIONS, SOFTMAXES
@@ -44,12 +45,8 @@ def stand_in(array: Array, born: Array) -> Array:
 
 def find_guilty(trace: Trace, seen: Survey, symptoms: list[Symptom]) -> Blame:
     targets = [symptom.value for symptom in symptoms]
-    blame = Healer(trace, seen, symptoms, _tainted_ancestors(targets, seen)).guilty()
+    blame = Healer(trace, seen, symptoms, seen.tainted_ancestors(targets)).guilty()
     return _behind_a_lost_nan(trace, seen, symptoms, blame) or blame
-
-
-def _tainted_ancestors(values: list[Value], seen: Survey) -> set[Value]:
-    return set(ancestors(values, seen.taints.__contains__))
 
 
 def _behind_a_lost_nan(trace: Trace, seen: Survey, symptoms: list[Symptom], blame: Blame) -> Blame | None:
@@ -59,7 +56,7 @@ def _behind_a_lost_nan(trace: Trace, seen: Survey, symptoms: list[Symptom], blam
         if op is None or value in seen.taints or not loses_nan(op, seen):
             continue
         lost = [operand for operand in op.operands if operand in seen.taints]
-        healer = Healer(trace, seen, symptoms, _tainted_ancestors(lost, seen))
+        healer = Healer(trace, seen, symptoms, seen.tainted_ancestors(lost))
         if healer.heal_all() == _FINITE and healer.births:
             born, mask = next(iter(healer.births.items()))
             return Blame(born, mask, lost_by=op)
@@ -92,7 +89,7 @@ class Healer:
         self._trace = trace
         self._seen = seen
         self._symptoms = {symptom.value: symptom for symptom in symptoms}
-        self._suspects = suspects
+        self._suspects = set(suspects)
         self._replace = replace
         self.births: dict[Value, Array] = {}
         self._born_nan: dict[Value, Array] = {}
@@ -178,7 +175,7 @@ class Healer:
             return np.asarray(_is_deliberate_source(value, array))
         if op.name == "empty":
             return np.asarray(False)
-        if any(isinstance(operand, float) and np.isinf(operand) for operand in op.inputs):
+        if has_infinity(op):
             return np.asarray(True)
         return _passed_on(op, self._deliberate, array.shape, ())
 

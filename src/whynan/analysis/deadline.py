@@ -14,27 +14,25 @@ class OutOfTime(BaseException):
     """It is no Exception, so that no rule takes it for a failed op."""
 
 
-class _Deadline:
-    def __init__(self, seconds: float, say: Callable[[str], None]) -> None:
-        self._seconds, self._say = seconds, say
-        self._start = self._said_at = time.monotonic()
-        self._runs = 0
-
-    def check(self) -> None:
-        now, self._runs = time.monotonic(), self._runs + 1
-        if now - self._said_at > _QUIET_S:
-            self._said_at = now
-            self._say(f"{self._runs} runs of the step in {now - self._start:.0f} s, of at most {self._seconds:g} s")
-        if now - self._start >= self._seconds:
-            raise OutOfTime
-
-
-_current: ContextVar[_Deadline | None] = ContextVar("deadline", default=None)
+_current: ContextVar[Callable[[], None]] = ContextVar("deadline", default=lambda: None)
 
 
 @contextlib.contextmanager
 def limited(seconds: float, say: Callable[[str], None]) -> Iterator[None]:
-    token = _current.set(_Deadline(seconds, say))
+    """Make `check` raise once the block has taken this long, and have it `say` how far it has come."""
+    start = said_at = time.monotonic()
+    runs = 0
+
+    def count_run() -> None:
+        nonlocal runs, said_at
+        now, runs = time.monotonic(), runs + 1
+        if now - said_at > _QUIET_S:
+            said_at = now
+            say(f"{runs} runs of the step in {now - start:.0f} s, of at most {seconds:g} s")
+        if now - start >= seconds:
+            raise OutOfTime
+
+    token = _current.set(count_run)
     try:
         yield
     finally:
@@ -46,5 +44,4 @@ def check() -> None:
 
     Call it between runs only: a run that was cut short would look like one in which the fault did not come back.
     """
-    if deadline := _current.get():
-        deadline.check()
+    _current.get()()

@@ -12,7 +12,7 @@ import numpy as np
 from whynan.analysis import evidence, outside, upstream
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.blame import find_guilty
-from whynan.analysis.graph import Readers, ancestors, makers, role_of
+from whynan.analysis.graph import Readers, affordable, ancestors, makers, role_of
 from whynan.analysis.numbers import Taint, is_float, ordinary, scalar, show
 from whynan.analysis.runs import Survey, collect
 from whynan.model.diagnosis import Diagnosis
@@ -76,8 +76,7 @@ class Draft:
             evidence.image_batch(self.trace),
             *self._data(),
         ]
-        sizes = itertools.accumulate(math.prod(value.shape) if value else 0 for value in optional)
-        needed += [value for value, size in zip(optional, sizes, strict=True) if value and size <= _MAX_KEPT_ELEMENTS]
+        needed += affordable(list(filter(None, optional)), _MAX_KEPT_ELEMENTS)
         return [value for value in needed if value in self.seen.order]
 
     def first_nan(self) -> Value:
@@ -170,7 +169,7 @@ class Draft:
     def _literal_in_the_data(self) -> Value | None:
         """A NaN or an infinity that was written out as a number, but into data rather than into a mask."""
         guilty, taints = self.blame.value, self.seen.taints
-        for root in ancestors([guilty], taints.__contains__):
+        for root in self.seen.tainted_ancestors([guilty]):
             if op := root.producer:
                 is_literal = op.phase == "input" and outside.has_literal(op)
             else:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from whynan.analysis.graph import role_of
 from whynan.analysis.graph_trace import GraphTrace, reachable
 from whynan.model.trace import Op, Value
 from whynan.model.trial import Changes, Formula, Outcome, Trial, TrialError
@@ -38,7 +39,7 @@ class GraphTrial(Trial):
         return self.trace.unobserved()
 
     def is_weight(self, value: Value) -> bool:
-        return value.source is not None and value.source.role == "weight"
+        return role_of(value) == "weight"
 
     def source(self, value: Value) -> Any:
         """The tensor of a weight, or of a value that no op makes."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from whynan.analysis import deadline
+from whynan.analysis.graph import ancestors
 from whynan.analysis.numbers import Taint, is_float, ordinary, taint_of
 from whynan.model.trace import ReplayError, Symptom, Tensor, Trace, Value, Visitor
 
@@ -27,6 +28,10 @@ class Survey:
     taints: dict[Value, Taint] = field(default_factory=dict)
     decisions: dict[Value, Array] = field(default_factory=dict)  # booleans computed from non-finite values
     error: str | None = None  # why the run ended early
+
+    def tainted_ancestors(self, values: Iterable[Value]) -> list[Value]:
+        """The values, and the non-finite ones that lead to them, nearest first."""
+        return list(ancestors(values, self.taints.__contains__))
 
     def shows(self, symptom: Symptom) -> bool:
         taint = self.taints.get(symptom.value)

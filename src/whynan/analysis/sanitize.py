@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whynan.analysis.blame import Healer, stand_in
-from whynan.analysis.graph import ancestors
 from whynan.analysis.numbers import ordinary
 from whynan.analysis.runs import collect, survey
 from whynan.model.trace import Tensor, Trace, Value
@@ -43,7 +42,7 @@ def sanitize(trace: Trace) -> Sanitized | None:
     with np.errstate(all="ignore"):
         seen, wanted = survey(trace), {symptom.value for symptom in trace.symptoms}
         failing = [symptom.value for symptom in trace.symptoms if seen.shows(symptom)]
-        suspects = set(ancestors(failing, seen.taints.__contains__))
+        suspects = set(seen.tainted_ancestors(failing))
         for replace in (_nearest_sound, stand_in) if failing else ():
             healer = Healer(trace, seen, trace.symptoms, suspects, replace)
             arrays = collect(trace, wanted, heal)

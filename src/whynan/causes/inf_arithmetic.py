@@ -37,7 +37,7 @@ import numpy as np
 
 from whynan.analysis.birth import Birth, Reason
 from whynan.analysis.draft import Draft
-from whynan.analysis.graph import ancestors, makers
+from whynan.analysis.graph import makers
 from whynan.analysis.numbers import show
 from whynan.analysis.outside import has_infinity
 from whynan.causes import Cause
@@ -87,7 +87,7 @@ def reached_unchanged(draft: Draft) -> Reason:
 
 def relate_infinity(draft: Draft, op: Op) -> None:
     """Mention the nearest line behind the op that writes out an infinity."""
-    behind = makers(ancestors(op.operands, draft.seen.taints.__contains__))
+    behind = makers(draft.seen.tainted_ancestors(op.operands))
     if setter := next(filter(has_infinity, behind), None):
         draft.relate("the infinity is set", setter)
 

@@ -35,7 +35,7 @@ from collections.abc import Iterator
 from whynan.analysis.birth import Reason, place
 from whynan.analysis.blame import loses_nan
 from whynan.analysis.draft import Draft
-from whynan.analysis.graph import Readers, ancestors, makers, nearest
+from whynan.analysis.graph import Readers, makers, nearest
 from whynan.analysis.numbers import is_float
 from whynan.analysis.runs import Survey
 from whynan.causes import Cause
@@ -65,7 +65,7 @@ def behind_a_mask(draft: Draft, hidden: Value, description: str) -> Reason | Non
     hider = _hiding_op(hidden, draft.seen, draft.readers) or _hiding_op(first, draft.seen, draft.readers)
     if hider is None:
         return None
-    before = [hider, *makers(ancestors(hider.operands, draft.seen.taints.__contains__))]
+    before = [hider, *makers(draft.seen.tainted_ancestors(hider.operands))]
     if lossy := next((op for op in before if loses_nan(op, draft.seen)), None):
         draft.blame.lost_by = lossy  # a kernel hid it, and no mask of the user's
         return None

@@ -131,7 +131,7 @@ def advice(facts: Facts) -> Iterator[str]:
 def patches(failing: FailingStep) -> Candidates:
     site, op = failing.blamed, failing.diagnosis.op
     # A library's optimizer is only changed where its own epsilon is large enough, and has not helped.
-    has_epsilon = op and (op.attrs.get("eps") or 0) > float(limits(failing.dtype).smallest_normal)
+    has_epsilon = op and _is_left_out(op.attrs.get("eps"), failing.dtype)
     if site and (has_epsilon if failing.in_library else site.name == "div"):
         yield from guards.candidates(site)
     elif op:

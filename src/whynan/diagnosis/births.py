@@ -24,7 +24,7 @@ def from_op(draft: Draft, birth: Birth) -> Reason:
     if op.phase == "backward" and op.forward is not None:
         return _from_gradient(draft, birth, op.forward, reason)
     cause = causes.named(reason.cause)
-    if op.phase != "backward" and (masked := behind_a_mask(draft, birth.value, _described(draft, birth, reason))):
+    if op.phase != "backward" and (masked := behind_a_mask(draft, birth.value, _described(birth, reason))):
         return masked
     draft.point_at(op)
     draft.show_elements(birth.value, birth.born)
@@ -48,7 +48,7 @@ def _from_gradient(draft: Draft, birth: Birth, forward: Op, reason: Reason) -> R
     if spoiled is not None and cause is not fully_masked.CAUSE and (point is None or not math.isfinite(point.result)):
         hidden = point or draft.birth(spoiled, draft.non_finite(spoiled))
         going_forward = causes.reason_for(hidden)
-        if masked := behind_a_mask(draft, spoiled, _described(draft, hidden, going_forward)):
+        if masked := behind_a_mask(draft, spoiled, _described(hidden, going_forward)):
             draft.finding.operands = evidence.operands(hidden)
             return masked
         if going_forward.cause != UNKNOWN:  # arithmetic hid it, as exp(-inf) and 1 / inf do
@@ -66,7 +66,7 @@ def _from_gradient(draft: Draft, birth: Birth, forward: Op, reason: Reason) -> R
     return draft.with_upstream(point, reason) if point else reason
 
 
-def _described(draft: Draft, birth: Birth, reason: Reason) -> str:
+def _described(birth: Birth, reason: Reason) -> str:
     return f"{reason.what}{place(birth.op)} is {show(birth.result)}: {reason.why}"
 
 

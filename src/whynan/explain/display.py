@@ -15,6 +15,7 @@ from whynan.reports.text import printable
 _LABEL_WIDTH = 10
 _CHART_ROWS = 7
 _CHART_COLUMNS = 60
+_WIDEST_GAP = 4  # columns between two values
 _CAUSES_SHOWN = 5
 
 
@@ -95,29 +96,22 @@ def _chart(loss: Loss, broke_at: int | None, width: int) -> Iterator[str]:
     """In ASCII, which every terminal and bug tracker shows alike."""
     logarithmic = min(loss.values) > 0 and max(loss.values) > 50 * min(loss.values)
     columns = _columns(loss, max(min(_CHART_COLUMNS, width - 20), 10))
-    shown = [value for value in columns if value is not None]
     scale = math.log10 if logarithmic else lambda value: value / 2  # halved, so that the span cannot overflow
-    low, high = scale(min(shown)), scale(max(shown))
-    levels = [None if v is None else round((scale(v) - low) / (high - low or 1) * (_CHART_ROWS - 1)) for v in columns]
-    for row in reversed(range(_CHART_ROWS if high > low else 1)):
-        label = {0: f"{min(shown):.3g}", _CHART_ROWS - 1: f"{max(shown):.3g}"}.get(row, "")
-        marks = "".join("*" if level == row else " " for level in levels)
+    least, most = min(columns.values()), max(columns.values())
+    span = scale(most) - scale(least)
+    levels = {at: round((scale(v) - scale(least)) / (span or 1) * (_CHART_ROWS - 1)) for at, v in columns.items()}
+    for row in reversed(range(_CHART_ROWS if span else 1)):
+        label = {0: f"{least:.3g}", _CHART_ROWS - 1: f"{most:.3g}"}.get(row, "")
+        marks = "".join("*" if levels.get(at) == row else " " for at in range(max(columns) + 1))
         yield f"{label:>13} |{marks} {click.style('X', fg='red') if broke_at else ''}".rstrip()
-    yield f"{'':>13} +{'-' * (len(columns) + 2)}"
+    yield f"{'':>13} +{'-' * (len(marks) + 2)}"
     caption = f"{loss.name}, lines {loss.lines[0]:,} to {broke_at or loss.lines[-1]:,}"
     yield printable(f"{'':>15}{caption}{', log scale' * logarithmic}{'; X is not finite' * bool(broke_at)}")
 
 
-def _columns(loss: Loss, count: int) -> list[float | None]:
-    """The largest value in each column, so that a spike survives."""
-    first, span = loss.lines[0], loss.lines[-1] - loss.lines[0]
-    if len(loss.values) <= count or span < count:
-        gap = max(min(count // len(loss.values), 4), 1)
-        places = [index * gap * min(count, len(loss.values)) // len(loss.values) for index in range(len(loss.values))]
-    else:
-        places = [(line - first) * (count - 1) // span for line in loss.lines]
-    columns: list[float | None] = [None] * (places[-1] + 1)
-    for place, value in zip(places, loss.values, strict=True):
-        earlier = columns[place]
-        columns[place] = value if earlier is None else max(earlier, value, key=abs)
-    return columns
+def _columns(loss: Loss, count: int) -> dict[int, float]:
+    """The largest value in each column that has any, so that a spike survives."""
+    places = loss.lines if loss.lines[-1] - loss.lines[0] >= count else range(len(loss.values))
+    last_column = min(count - 1, _WIDEST_GAP * (len(places) - 1))
+    by_size = sorted(zip(places, loss.values, strict=True), key=lambda point: abs(point[1]))
+    return {(place - places[0]) * last_column // (places[-1] - places[0]): value for place, value in by_size}

@@ -162,7 +162,7 @@ def _note_sound_values(match: Match, curve: Curve, trained: list[Curve]) -> None
     sound = [other.name for other in trained if other is not curve and match.line in dict(other.points)]
     if sound and match.kind != "evaluation-loss":
         match.notes.append(f"Still finite on that line: {', '.join(sound[:5])}. Start with the terms that are not.")
-    if curve.streak and curve.first_break and curve.streak.line > match.line:
+    if curve.streak and curve.streak.line > match.line:
         match.notes.append(f"Finite values follow, but the log ends on non-finite ones, from line {curve.streak.line}.")
 
 

@@ -52,42 +52,31 @@ def read_blocks(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Iter
 
 def _chunks(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
     """The file's bytes, unpacked if they are compressed."""
-    start = file.read(8)
-    source: Any = io.BufferedReader(_Rejoined(start, file), BLOCK_BYTES)
-    module = next((module for magic, module in _COMPRESSED.items() if start.startswith(magic)), None)
-    if module is None:
-        yield from iter(lambda: source.read(BLOCK_BYTES), b"")
-        return
-    source = importlib.import_module(module).open(source)
-    chunk, seen_text = bytearray(), False
+    source: Any = io.BufferedReader(file)
+    try:
+        module = next((module for magic, module in _COMPRESSED.items() if source.peek().startswith(magic)), None)
+        if module:
+            yield from _unpacked(importlib.import_module(module).open(source), name, warn)
+        else:
+            yield from iter(lambda: source.read(BLOCK_BYTES), b"")
+    finally:
+        if not source.closed:
+            source.detach()  # or it would close the caller's file
+
+
+def _unpacked(source: io.BufferedIOBase, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
+    chunk = b""
     try:
         while piece := source.read1(BLOCK_BYTES):  # small reads keep what comes before a cut
-            chunk += piece
-            seen_text = True
             if len(chunk) >= BLOCK_BYTES:
-                yield bytes(chunk)
-                chunk.clear()
+                yield chunk
+                chunk = b""
+            chunk += piece
     except Exception as error:  # each decompressor has error types of its own
-        if not seen_text:
+        if not chunk:
             raise InputError(f"cannot read {name}: its compressed data is damaged ({error})") from None
         warn(f"{name} is cut short or damaged ({error}). Only the part before that was read.")
-    yield bytes(chunk)
-
-
-class _Rejoined(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe cannot seek."""
-
-    def __init__(self, start: bytes, rest: IO[bytes]) -> None:
-        self._start, self._rest = start, rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._start[: len(buffer)] or self._rest.read(len(buffer))
-        self._start = self._start[len(data) :]
-        buffer[: len(data)] = data
-        return len(data)
+    yield chunk
 
 
 def _wide_encoding(start: bytes) -> str | None:
@@ -98,8 +87,7 @@ def _wide_encoding(start: bytes) -> str | None:
     sample = start[:4096]
     even, odd = sample[0::2].count(0), sample[1::2].count(0)
     if max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 40:
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        letters = sample[0::2] if odd > even else sample[1::2]
+        encoding, letters = ("utf-16-le", sample[0::2]) if odd > even else ("utf-16-be", sample[1::2])
         if sum(byte < 128 for byte in letters) > 0.75 * len(letters):  # an array of small integers is not
             return encoding
     return None

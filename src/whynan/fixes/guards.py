@@ -97,9 +97,7 @@ def _logarithm(site: PatchSite) -> Candidates:
         yield from offer("Use xlogy", site.at(outer).rewrite([*factors, *site.operands], "xlogy"), familiar=True)
     if is_entropy:
         yield from one_where_unused(site)
-    for sites in _alone_then_together(site, _paired_logarithms(site)):
-        yield from _floors(*sites)
-    yield from _lost_epsilon(site, 0)
+    yield from _above_zero(site, _paired_logarithms(site))
 
 
 def _paired_logarithms(site: PatchSite) -> list[PatchSite]:
@@ -131,8 +129,9 @@ def _probability(log: PatchSite) -> str:
     return ast.dump(argument)
 
 
-def _root(site: PatchSite) -> Candidates:
-    for sites in _alone_then_together(site, [site]):
+def _above_zero(site: PatchSite, first: list[PatchSite] | None = None) -> Candidates:
+    """Keep the argument of a root or a logarithm above 0. `first` are the sites to guard at once."""
+    for sites in _alone_then_together(site, first or [site]):
         yield from _floors(*sites)
     yield from _lost_epsilon(site, 0)
 
@@ -156,7 +155,7 @@ def _division(site: PatchSite) -> Candidates:
     # A length of 0 has no gradient either, so guarding the division may not be enough.
     length = site.at(site.script.definition(site.operands[position]))
     if length.name == "sqrt" or Kind.LENGTH in length.spec.kind:
-        yield from (_root if length.name == "sqrt" else _length)(length)
+        yield from (_above_zero if length.name == "sqrt" else _length)(length)
     yield from one_unless_rewarded(site)
     yield from offer(f"Add {literal(floor)} to the divisor", site.guard(position, "plus", eps=floor))
     yield from _lost_epsilon(site, position)
@@ -258,7 +257,7 @@ def _rule_for(spec: OpSpec) -> Callable[[PatchSite], Candidates] | None:
     if spec.domain == NON_NEGATIVE and Kind.LOGARITHM in spec.kind:
         return None if spec.operand else _logarithm
     if spec.domain == NON_NEGATIVE or spec.poles_repeat or spec.name == "pow":
-        return _root
+        return _above_zero
     if spec.domain != REALS:
         return _bounded
     return _angle if spec.name == "atan2" else next((rule for k, rule in _BY_KIND.items() if k in spec.kind), None)

@@ -12,6 +12,7 @@ import os
 import re
 import tokenize
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from whynan import source
@@ -20,7 +21,6 @@ from whynan.model.trace import Op
 from whynan.model.trial import TrialError
 from whynan.source.syntax import SCOPES, SourceFile, Syntax, parse
 
-_MAX_BYTES = 4 * 2**20
 _BLOCKS = ("body", "orelse", "finalbody")
 
 
@@ -48,17 +48,14 @@ class EditableFile(SourceFile):
 
     @classmethod
     def load(cls, location: Location, in_library: bool = False) -> EditableFile | None:
-        """Read the user's file at a location, or a library's. None if it is the other's, too large or not decodable."""
+        """Read the user's file at a location, or a library's. None if it is the other's, or cannot be read."""
         path = os.path.normpath(source.absolute_path(location))
         if source.is_user_file(path if os.path.isfile(path) else location.file) == in_library:
             return None
         try:
             if not os.path.isfile(path):
                 return cls(location.file, path, "".join(linecache.getlines(location.file)), None, in_library)
-            with open(path, "rb") as file:
-                content = file.read(_MAX_BYTES + 1)
-            if len(content) > _MAX_BYTES:
-                return None
+            content = Path(path).read_bytes()
             digest = hashlib.sha256(content).hexdigest()
             return cls(location.file, path, content.decode(encoding_of(content)), digest, in_library)
         except (OSError, SyntaxError, ValueError):

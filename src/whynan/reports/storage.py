@@ -100,19 +100,23 @@ def save_report(report: Report, json_path: Path | None, html_path: Path | None) 
         raise InputError(f"the report could not be saved: {error.strerror}") from None
 
 
-def read_report(path: Path) -> Report:
-    """Read a report of this release or an earlier one. Raises `InputError` for any other file."""
+def read_json(path: Path, max_bytes: int) -> Any:
+    """Parse a file that anyone may have written. Raises `InputError` if it is missing, too large or not JSON."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_REPORT_BYTES + 1)
+            content = file.read(max_bytes + 1)
+        if len(content) > max_bytes:
+            raise ValueError(f"it is larger than {max_bytes >> 20} MB")
+        return json.loads(content)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > MAX_REPORT_BYTES:
-        raise InputError(f"{path} is not a whynan report: it is larger than {MAX_REPORT_BYTES >> 20} MB")
-    try:
-        data = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a whynan report: it is not valid JSON ({error})") from None
+        raise InputError(f"{path} cannot be read as whynan's JSON: {error}") from None
+
+
+def read_report(path: Path) -> Report:
+    """Read a report of this release or an earlier one. Raises `InputError` for any other file."""
+    data = read_json(path, MAX_REPORT_BYTES)
     if not isinstance(data, dict) or not isinstance(data.get("schema"), int) or "findings" not in data:
         raise InputError(f'{path} is not a whynan report: it needs "schema" and "findings"')
     if data["schema"] > SCHEMA:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import ast
 import dataclasses
-import io
 import sys
 from typing import Any
 
@@ -86,11 +85,9 @@ def _display(finding: Finding) -> None:
     from IPython.display import display
 
     from whynan.reports.html import render_inline
-    from whynan.reports.terminal import print_finding
+    from whynan.reports.terminal import as_text
 
-    text = io.StringIO()
-    print_finding(finding, text)
-    display({"text/html": render_inline(finding), "text/plain": text.getvalue()}, raw=True)
+    display({"text/html": render_inline(finding), "text/plain": as_text(finding)}, raw=True)
 
 
 def _in_cells(item: Any, shell: Any) -> Any:

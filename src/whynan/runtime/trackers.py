@@ -7,13 +7,12 @@ What it sends may leave the machine, so that holds no value from the data.
 from __future__ import annotations
 
 import gc
-import importlib
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from whynan.model.errors import InputError
 from whynan.model.finding import Alert, Finding, Report
 from whynan.model.options import Destination
 from whynan.reports.private import for_tracker
@@ -50,19 +49,11 @@ class Trackers:
                 if not TRACKERS[called](item, name):
                     self._warn(f"nothing was sent to {called}, as the program has no open run or writer there")
             else:
-                (_function(destination) if isinstance(destination, str) else destination)(item)
+                (pkgutil.resolve_name(destination) if isinstance(destination, str) else destination)(item)
         except Exception as error:
             if belongs_to_program(error):
                 raise
             self._warn(f"sending to {called} failed, and the program went on: {type(error).__name__}: {error}")
-
-
-def _function(name: str) -> Callable[[Any], object]:
-    module, _, attribute = name.partition(":")
-    function = getattr(importlib.import_module(module), attribute, None)
-    if not callable(function):
-        raise InputError(f"{module} has no function {attribute}")
-    return function
 
 
 def _kind(item: Finding | Alert) -> str:

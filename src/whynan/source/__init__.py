@@ -9,6 +9,7 @@ import os
 import sys
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 from whynan.model.finding import Location
 from whynan.source.ownership import is_own_file as is_own_file
@@ -68,11 +69,17 @@ def span(
     source = "\n".join(lines) if any(lines) else None
     if source is None or column is None or end_column is None:
         return Location(display_path(filename), line, function, source=source)
-    start, end = _characters(lines[0], column), _characters(lines[-1], end_column)
+    start, end = characters(lines[0], column), characters(lines[-1], end_column)
     return Location(display_path(filename), line, function, start, last, end, source)
 
 
-def _characters(line: str, size: int) -> int:
+def span_of(node: Any, code: CodeType) -> Location:
+    """The location of an expression or a statement of `code`."""
+    return span(code.co_filename, node.lineno, code.co_name, node.col_offset, node.end_lineno, node.end_col_offset)
+
+
+def characters(line: str, size: int) -> int:
+    """How many characters the first `size` bytes of a line hold. Python counts columns in UTF-8 bytes."""
     return len(line.encode("utf-8", "replace")[:size].decode("utf-8", "ignore"))
 
 

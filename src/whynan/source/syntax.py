@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Iterator
 
 from whynan.model.finding import Location
-from whynan.source import absolute_path
+from whynan.source import absolute_path, characters
 
 BOM = "\ufeff"
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module, ast.ClassDef)
@@ -63,8 +63,7 @@ class SourceFile:
         return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
 
     def _offset(self, line: int, size: int) -> int:
-        """Python counts columns in UTF-8 bytes."""
-        return self.line_start(line) + len(self.line(line).encode()[:size].decode(errors="ignore"))
+        return self.line_start(line) + characters(self.line(line), size)
 
     def text_of(self, node: Syntax) -> str:
         return self.text[slice(*self.span(node))]

@@ -45,22 +45,22 @@ class Callback(Following, TrainerCallback):
         if not self._is_whole_call:
             self._end(None)
 
+    def _ending_on_error(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            self._end(error)
+            raise
+
     @contextlib.contextmanager
     def _ending_on_errors_in(self, trainer: Any) -> Iterator[None]:
         """`train` is running already, so the nearest that can be wrapped are the calls that it makes."""
-
-        def ending_on_error(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            try:
-                return method(*args, **kwargs)
-            except BaseException as error:
-                self._end(error)
-                raise
 
         calls = [(trainer, "training_step"), (trainer, "evaluate"), (trainer.optimizer, "step")]
         with contextlib.ExitStack() as patches:
             for owner, name in calls:
                 method = getattr(owner, name)  # a scheduler warns unless `step` keeps its attributes
-                wrapper = functools.update_wrapper(functools.partial(ending_on_error, method), method)
+                wrapper = functools.update_wrapper(functools.partial(self._ending_on_error, method), method)
                 patches.enter_context(patch.object(owner, name, wrapper))
             yield
 
@@ -72,10 +72,7 @@ class Callback(Following, TrainerCallback):
             self._begin(functools.partial(_log, trainer))
             self._is_whole_call = True
             try:
-                return method(*args, **kwargs)
-            except BaseException as error:
-                self._end(error)
-                raise
+                return self._ending_on_error(method, *args, **kwargs)
             finally:
                 self._is_whole_call = False
                 self._end(None)

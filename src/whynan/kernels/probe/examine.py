@@ -24,6 +24,7 @@ class Examiner:
     proceed: Callable[[], bool]
     _found: set[tuple[str, str, str, str]] = field(default_factory=set)
     _documented: set[str] = field(default_factory=set)
+
     def remember(self, fault: Fault) -> None:
         """A fault is reported once, in the plainest execution and layout that shows it."""
         self._found.add((fault.call, fault.dtype, fault.direction, fault.planted))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from whynan import source
-from whynan.model.finding import MADE, Finding, Location, Related
+from whynan.model.finding import MADE, Finding, Related
 from whynan.records.following.gaps import gaps_of
 from whynan.records.following.observer import Observer, Run
 from whynan.records.following.trail import Cell, first_gap, trail
@@ -70,11 +70,12 @@ def described(cells: list[Cell], when: str) -> Fetched:
 
 def _made_by(run: Run, when: str) -> Fetched:
     """Word the run of a statement that made the value from finite ones."""
-    location, file, is_deliberate = _location(run), None, False
+    node = run.statement.node
+    location, file, is_deliberate = source.span_of(getattr(node, "value", None) or node, run.code), None, False
     files = [word for word in run.words if "." in word and os.path.isfile(word)]
     if run.error:
         how, location = f'NumPy reported "{run.error[0]}" there', run.error[1]
-    elif run.statement.sets_a_part and _LITERAL.fullmatch(ast.unparse(run.statement.node)):
+    elif run.statement.sets_a_part and _LITERAL.fullmatch(ast.unparse(node)):
         how, is_deliberate = "that line sets it", True  # it marks a value as missing, so it is not to blame
     elif len(files) == 1:
         file = source.display_path(files[0])
@@ -84,12 +85,3 @@ def _made_by(run: Run, when: str) -> Fetched:
     why = f"{when}, it first appeared on line {location.line}: {how}."
     label = "it is written into the data" if is_deliberate else MADE
     return Fetched(why, Related(label, location, is_origin=not is_deliberate), file=file)
-
-
-def _location(run: Run) -> Location:
-    """The span of what a statement computes."""
-    node: Any = getattr(run.statement.node, "value", None) or run.statement.node
-    code = run.code
-    return source.span(
-        code.co_filename, node.lineno, code.co_name, node.col_offset, node.end_lineno, node.end_col_offset
-    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from whynan.model.errors import InputError
 from whynan.model.finding import Finding
 from whynan.model.history import History, StepStats
 from whynan.reports.capsule.folder import FORMAT, MANIFEST, TENSORS, VERSION, Manifest, Stored
-from whynan.reports.storage import from_json
+from whynan.reports.storage import from_json, read_json
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -81,12 +80,7 @@ def _read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder} is not a capsule: {reason}")
-    try:
-        if path.stat().st_size > _MAX_MANIFEST_BYTES:
-            raise ValueError(f"it is larger than {_MAX_MANIFEST_BYTES >> 20} MB")
-        data = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"the capsule {folder} is damaged: {MANIFEST} cannot be read ({error})") from None
+    data = read_json(path, _MAX_MANIFEST_BYTES)
     if not isinstance(data, dict) or data.get("format") != FORMAT or not isinstance(data.get("version"), int):
         raise InputError(f"{folder} is not a capsule: its {MANIFEST} is from another program")
     if data["version"] > VERSION:

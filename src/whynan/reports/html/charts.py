@@ -30,7 +30,7 @@ class Chart:
 def number(value: float, digits: int = 3) -> str:
     if value != value:
         return "NaN"
-    return f"{value:.{digits}g}" if abs(value) <= sys.float_info.max else "-inf" if value < 0 else "inf"
+    return f"{value:.{digits}g}" if is_finite(value) else "-inf" if value < 0 else "inf"
 
 
 def rows(finding: Finding | Alert) -> list[tuple[str, list[Chart]]]:
@@ -61,7 +61,8 @@ def _chart(
 ) -> Chart | None:
     """The chart of one series from step `first` to `last`, or None if it has too few finite values for a line."""
     measured = [(at, value) for at, value in points if at >= first and value is not None]
-    finite = list(filter(_is_finite, measured))
+    runs = [list(run) for is_line, run in itertools.groupby(measured, lambda point: is_finite(point[1])) if is_line]
+    finite = list(itertools.chain(*runs))
     if len(finite) < 2 or last <= first:
         return None
     values = [value for _, value in finite]
@@ -70,7 +71,6 @@ def _chart(
     def x(at: int) -> float:
         return round(LEFT + (at - first) / (last - first) * (RIGHT - LEFT), 1)
 
-    runs = (run for is_finite, run in itertools.groupby(measured, _is_finite) if is_finite)
     lines = [[(x(at), axis.y(value)) for at, value in run] for run in runs]
     return Chart(
         title + ", log scale" * axis.is_logarithmic,
@@ -83,8 +83,8 @@ def _chart(
     )
 
 
-def _is_finite(point: tuple[int, float]) -> bool:
-    return abs(point[1]) <= sys.float_info.max  # `math.isfinite` would raise on a huge whole number from a report
+def is_finite(value: float) -> bool:
+    return abs(value) <= sys.float_info.max  # `math.isfinite` would raise on a huge whole number from a report
 
 
 class _ValueAxis:

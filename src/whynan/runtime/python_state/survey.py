@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import gc
 import io
 import random
 import sys
@@ -24,6 +25,7 @@ _MAX_SAVED_ITEMS = 2**20
 _MAX_ARRAY_BYTES = 2**16
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), range, slice, object})
 _CONTAINERS = ((dict, places.DICT), (list, places.SEQUENCE), (deque, places.SEQUENCE), (set, places.SET))
+_POINTERS = (MethodType, BuiltinMethodType, staticmethod, classmethod, property)  # they only lead to other objects
 _PLAIN_RECORDS = ("types", "argparse", "collections")  # the standard library's other objects are shared machinery
 _CHANNEL_MODULES = ("queue", "_queue", "socket", "_csv", "multiprocessing", "tempfile")
 
@@ -74,8 +76,12 @@ class ReachableState:
             self._visit_function(item)
         elif issubclass(kind, type):
             self._visit_class(item)
-        elif parts := _parts(kind, item):
-            self._follow(parts)
+        elif kind in _POINTERS or issubclass(kind, functools.partial):
+            self._follow(gc.get_referents(item))
+        elif (numpy_random := sys.modules.get("numpy.random")) and issubclass(kind, numpy_random.Generator):
+            self._follow([item.bit_generator])
+        elif issubclass(kind, weakref.ref):
+            self._follow([item()])
         else:
             self._visit_object(kind, item)
 
@@ -170,21 +176,3 @@ def _own_access(kind: type, item: Any) -> Access | None:
     if numpy_random and issubclass(kind, numpy_random.RandomState):
         return places.RANDOM_STATE
     return places.BIT_GENERATOR if numpy_random and issubclass(kind, numpy_random.BitGenerator) else None
-
-
-def _parts(kind: type, item: Any) -> list[Any]:
-    """For the objects that only point at others."""
-    if kind is MethodType:
-        return [item.__self__, item.__func__]
-    if kind is BuiltinMethodType:
-        return [item.__self__]
-    if kind is staticmethod or kind is classmethod:
-        return [item.__func__]
-    if issubclass(kind, weakref.ref):
-        return [item()]
-    if kind is property:
-        return [item.fget, item.fset]
-    if issubclass(kind, functools.partial):
-        return [item.func, item.args, item.keywords]
-    numpy_random = sys.modules.get("numpy.random")
-    return [item.bit_generator] if numpy_random and issubclass(kind, numpy_random.Generator) else []

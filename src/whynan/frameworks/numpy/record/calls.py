@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from whynan.ops.naming import common_name
 from whynan.ops.vocabulary import names
 
 Known = tuple[str, Callable[..., Any]]  # the name of an op, and the function that computes it
@@ -34,7 +35,7 @@ OPERATORS: dict[type, Known] = {
     ast.GtE: ("compare", operator.ge),
 }
 
-# Where whynan's name for an op is not NumPy's. Each of these is free of side effects.
+# NumPy's names that the table of ops does not have. Each of these is free of side effects.
 _RENAMED = {
     name: op
     for op, spellings in {
@@ -44,16 +45,7 @@ _RENAMED = {
         "cast": "astype",
         "clamp": "clip",
         "nansum": "nansum nanmax nanmin",
-        "sub": "subtract",
-        "mul": "multiply",
-        "div": "divide true_divide",
         "abs": "absolute",
-        "pow": "power",
-        "asin": "arcsin",
-        "acos": "arccos",
-        "atanh": "arctanh",
-        "acosh": "arccosh",
-        "sigmoid": "expit",
     }.items()
     for name in spellings.split()
 }
@@ -71,7 +63,7 @@ _FUNCTIONS: dict[int, Known] = {
 def op_name(spelling: str) -> str:
     """The name of the op that NumPy spells in this way, as a function or in an error's message."""
     spelling = spelling.removeprefix("scalar ")
-    return _RENAMED.get(spelling, spelling)
+    return _RENAMED.get(spelling) or common_name(spelling)
 
 
 def known(function: object) -> Known | None:

@@ -193,11 +193,9 @@ class Reader:
         return _filled(self._operand(node), self._graph.arrays)
 
     def _apply(self, known: calls.Known, node: Any, arguments: list[Any], keywords: Any = ()) -> Any:
-        code = self._code
-        span = node.lineno, code.co_name, node.col_offset, node.end_lineno, node.end_col_offset
         named = {keyword.arg: self._operand(keyword.value) for keyword in keywords}
         operands = list(map(self._operand, arguments))
-        return self._graph.apply(known, source.span(code.co_filename, *span), operands, named)
+        return self._graph.apply(known, source.span_of(node, self._code), operands, named)
 
     def _attribute(self, node: ast.Attribute) -> Any:
         owner = self.read(node.value)
