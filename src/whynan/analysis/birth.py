@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import math
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -171,7 +172,9 @@ def _ufunc(name: str) -> np.ufunc | None:
 
 
 def place(op: Op, beside: Op | None = None) -> str:
-    """ " on line 30", with the file too if it is not that of `beside`."""
+    """ " on line 30", with the file too if it is not that of `beside`. Inside a library, that library's own line."""
+    if op.library and beside and beside.library:
+        return f" at {os.path.basename(op.library.file)}:{op.library.line}"
     if op.location is None:
         return ""
     if beside and beside.location and beside.location.file != op.location.file:

@@ -146,7 +146,7 @@ def _sum_of_two(point: Birth, where: str) -> _Link:
         return _follow(point, tensors[0])
     sign = "+" if point.op.name == "add" else "-"
     second = f"({show(right)})" if right < 0 else show(right)
-    return _Link(f"It is {show(left)} {sign} {second}{where}.")
+    return _Link(f"It goes back to {show(left)} {sign} {second}{where}.")
 
 
 def _sum_is_zero(point: Birth, where: str, left: float, right: float, tensors: list[int]) -> _Link:
@@ -207,10 +207,10 @@ def _clipped(point: Birth, where: str) -> _Link:
 
 def _layer(point: Birth, where: str) -> _Link:
     op, peaks = point.op, point.peaks
-    name = f"`{op.module}`" if op.module else f"the {op.name}"
+    name = f"the {op.name} in `{op.module}`" if op.module else f"the {op.name}"
     if peaks and min(abs(point.result), max(peaks)) > 10:
-        return _Link(f"It is an output of {name}{where}, whose operands reach {show(max(peaks))}.")
-    return _Link(f"It is an output of {name}{where}" + (", which nothing keeps in range." if point.result else "."))
+        return _Link(f"It comes from {name}{where}, whose operands reach {show(max(peaks))}.")
+    return _Link(f"It comes from {name}{where}" + (", which nothing keeps in range." if point.result else "."))
 
 
 def _other(point: Birth, where: str) -> _Link:

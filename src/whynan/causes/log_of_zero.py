@@ -88,7 +88,7 @@ def advice(facts: Facts) -> Iterator[str]:
 
 def patches(site: PatchSite) -> Candidates:
     yield from guards.candidates(
-        site, "the clamped elements get no gradient, so a confident mistake is no longer corrected"
+        site, "the clamped elements get no gradient, so a prediction that is that far off is no longer corrected"
     )
 
 

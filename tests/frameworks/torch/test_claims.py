@@ -160,3 +160,4 @@ def test_a_librarys_optimizer_is_blamed_on_its_own_line(tmp_path, monkeypatch, s
     finding = watch_script(tmp_path, code).finding
     assert (finding.cause, finding.phase, finding.step) == ("divide-by-zero", "update", step)
     assert finding.library.source.strip().startswith(source)
+    assert f"norm at normalized{start}.py:{finding.library.line}" in finding.why

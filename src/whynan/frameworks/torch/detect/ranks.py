@@ -70,21 +70,14 @@ class Ranks:
         if not (dist.is_available() and dist.is_initialized()):
             return None
         roots = tape.models() + (tape.previous.models() if tape.previous else [])
-        modules, own = [module for root in roots for module in root.modules()], set(map(id, weights))
-        is_spread = any(hasattr(weight, "device_mesh") for weight in weights) or next(private.shards_of(modules), None)
-        if is_spread or private.instances(modules, private.ENGINE_MODULE, "DeepSpeedEngine"):
+        modules = [module for root in roots for module in root.modules()]
+        if _is_sharded(modules, weights) or exchanges_activations(tape):
             return cls(session, None, are_replicas=False)  # even a single rank's weights are freed
         if own_rank() is None:
             return None
-        wrappers = private.instances(modules, "torch.distributed.fsdp", "FullyShardedDataParallel")
-        wrappers += [module for module in modules if isinstance(module, DistributedDataParallel)]
-        if not wrappers and any(call.kind & kinds.OPAQUE and not call.kind & kinds.WHOLE for call in tape.calls):
-            wrappers = wrappers_on_the_heap()
-        wrapper = next((one for one in wrappers if not own.isdisjoint(map(id, one.parameters()))), None)
-        if exchanges_activations(tape):
-            return cls(session, None, are_replicas=False)
         before, now = tape.collectives_at_start, private.collectives_so_far()
         used = [group for group, count in before.items() if now.get(group, count) != count]
+        wrapper = _wrapper_of(modules, weights, tape)
         reduction: Any = gradient_reduction(tape)
         if wrapper is not None or reduction:
             group = wrapper.process_group if wrapper is not None else (reduction.kwargs or {}).get("group")
@@ -158,6 +151,21 @@ class Ranks:
         if strength and is_new and own_rank() is not None:
             finding.rank, finding.received_by = origins[0], [other for other in claims if other not in origins]
         return RankFinding(finding, strength, onset), origins if strength else []
+
+
+def _is_sharded(modules: list[torch.nn.Module], weights: list[torch.Tensor]) -> bool:
+    has_engine = private.instances(modules, private.ENGINE_MODULE, "DeepSpeedEngine")
+    return bool(has_engine or next(private.shards_of(modules), None) or any(hasattr(w, "device_mesh") for w in weights))
+
+
+def _wrapper_of(modules: list[torch.nn.Module], weights: list[torch.Tensor], tape: Tape) -> Any:
+    """The one that reduces the gradients of these weights: DDP, or FSDP1 where it shards nothing."""
+    wrappers = private.instances(modules, "torch.distributed.fsdp", "FullyShardedDataParallel")
+    wrappers += [module for module in modules if isinstance(module, DistributedDataParallel)]
+    if not wrappers and any(call.kind & kinds.OPAQUE and not call.kind & kinds.WHOLE for call in tape.calls):
+        wrappers = wrappers_on_the_heap()
+    own = set(map(id, weights))
+    return next((one for one in wrappers if not own.isdisjoint(map(id, one.parameters()))), None)
 
 
 class RankOrigins:
