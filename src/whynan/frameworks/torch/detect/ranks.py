@@ -155,7 +155,7 @@ class Ranks:
 
 def _is_sharded(modules: list[torch.nn.Module], weights: list[torch.Tensor]) -> bool:
     has_engine = private.instances(modules, private.ENGINE_MODULE, "DeepSpeedEngine")
-    return bool(has_engine or next(private.shards_of(modules), None) or any(hasattr(w, "device_mesh") for w in weights))
+    return bool(has_engine) or any(private.shards_of(modules)) or any(hasattr(w, "device_mesh") for w in weights)
 
 
 def _wrapper_of(modules: list[torch.nn.Module], weights: list[torch.Tensor], tape: Tape) -> Any:
