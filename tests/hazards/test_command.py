@@ -14,6 +14,12 @@ from whynan.reports.html import render
 from whynan.reports.storage import from_json, to_json
 from whynan.reports.terminal import print_report
 
+NEVER_TRAINS = """
+import torch
+optimizer = torch.optim.SGD(torch.nn.Linear(2, 1).parameters(), 0.1)
+scaled = torch.randn(9, 2) * 2
+"""
+
 
 def report_with(condition="once <b>x</b> is 100%\n::stop-commands::", distance=5.0):
     witness = Witness(condition, "the step was run with `w` doubled", distance)
@@ -76,6 +82,26 @@ def test_the_program_and_its_workers_end_without_saving(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_program_without_steps_is_not_called_sound(tmp_path):
-    outcome = check(tmp_path, write_script(tmp_path, "raise SystemExit(5)"))
-    assert (outcome.status, outcome.report["hazards"]) == (5, []) and "no step was searched" in outcome.stderr
+@pytest.mark.parametrize("code", ["raise SystemExit(5)", "import numpy", NEVER_TRAINS], ids=["fails", "idle", "set-up"])
+def test_a_program_without_steps_is_not_called_sound(tmp_path, code):
+    pytest.importorskip("torch")
+    outcome = check(tmp_path, write_script(tmp_path, code))
+    assert (outcome.status, outcome.report["hazards"]) == (2, []) and "no step was searched" in outcome.stderr
+
+
+@pytest.mark.slow
+def test_a_check_in_which_whynan_failed_is_not_called_sound(tmp_path):
+    pytest.importorskip("torch")
+    code = """
+        import torch, whynan.hazards.inspection
+        net = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for step in range(9):
+            if step == 2:  # one step has been searched by now
+                whynan.hazards.inspection.inputs_of = None
+            net(torch.randn(3, 2)).mean().backward()
+            optimizer.step()
+    """
+    outcome = check(tmp_path, write_script(tmp_path, code), env={"WHYNAN_DEBUG": ""})
+    assert (outcome.status, outcome.report["coverage"]["steps"]) == (2, 1)
+    assert "whynan failed while checking a step for hazards" in outcome.stderr

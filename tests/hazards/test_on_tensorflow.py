@@ -45,3 +45,42 @@ def test_a_blank_record_is_named(tmp_path, loop):
     )
     report = check_script(tmp_path, code.replace("8, verbose", "8, shuffle=False, verbose"))
     assert marked(report) == [("singular-gradient", True)] and report.hazards[0].records[0].index == 90
+
+
+SESSION = """
+import numpy as np, tensorflow.compat.v1 as tf
+rng = np.random.default_rng(0)
+with tf.Graph().as_default(), tf.Session() as session:
+    x, rate = tf.placeholder(tf.float32, [None, 4]), tf.placeholder(tf.float32)
+    table = tf.Variable(np.full((4, 1), -0.1, "float32"))
+    chance = tf.sigmoid(x @ table)
+    loss = -tf.reduce_mean(tf.log({argument}))  # HERE
+    by_optimizer = tf.train.GradientDescentOptimizer(0.01).minimize(loss)
+    by_hand = table.assign_sub(rate * tf.transpose(x) @ chance).op
+    session.run(tf.global_variables_initializer())
+    for step in range(5):
+        feed = {{x: rng.random((8, 4)), rate: 0.01}}
+        {run}
+"""
+RUNS = {
+    "optimizer": "session.run(by_optimizer, feed)",
+    "update by hand": "session.run([by_hand, loss], feed)",
+    "loss in a run of its own": "session.run(by_hand, feed), session.run(loss, feed)",
+    "no update": "session.run(loss, feed)",
+}
+
+
+@pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
+def test_a_sigmoid_that_starts_on_the_safe_side_is_taken_to_the_other(tmp_path, run):
+    report = check_script(tmp_path, SESSION.format(argument="1 - chance", run=run))
+    assert marked(report) == [("log-of-zero", True)] and "raised by" in report.hazards[0].witness.change
+
+
+@pytest.mark.parametrize(
+    ("argument", "causes"),
+    [("1 - chance + 1e-8", ["log-of-zero"]), ("chance + 1e-40", ["log-of-zero"]), ("chance + 1e-8", [])],
+    ids=["folded", "flushed", "kept"],
+)
+def test_an_epsilon_counts_only_if_the_back_end_keeps_it(tmp_path, argument, causes):
+    report = check_script(tmp_path, SESSION.format(argument=argument, run=RUNS["optimizer"]))
+    assert [hazard.cause for hazard in report.hazards] == causes and report.coverage.steps == 2

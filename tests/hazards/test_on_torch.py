@@ -17,7 +17,7 @@ TOKENS, MASK = torch.randint(1, 20, (330, 10)), torch.arange(10) < torch.randint
 net, embed = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)), nn.Embedding(20, 8)
 centres, scale = nn.Parameter(torch.randn(4, 4)), nn.Parameter(torch.tensor(1.0))
 optimizer = torch.optim.Adam([*net.parameters(), embed.weight, centres, scale], 1e-3)
-size = 30
+size, NOISE = 30, 3 * torch.eye(4).repeat(8, 1)[:30]
 {setup}
 for rows in torch.arange(330).split(size):
     x, y, r, p, tokens, mask = X[rows], Y[rows], R[rows], P[rows], TOKENS[rows], MASK[rows]
@@ -53,8 +53,8 @@ UNSAFE = {
         "1e-6",
     ),
     "exponential": ("overflow", "reaches 8", "loss = torch.exp(out).mean()  # HERE", "(out)", "(out.clamp(max=20))"),
-    "negative": ("out-of-domain", "falls to -1", "loss = torch.log1p(out).mean()  # HERE", "(out)", "(out.relu())"),
-    "parameter": ("out-of-domain", "`scale` falls", "loss = out.mean() + scale.log()  # HERE", "e.l", "e.exp().l"),
+    "negative": ("out-of-domain", "reaches -1", "loss = torch.log1p(out).mean()  # HERE", "(out)", "(out.relu())"),
+    "parameter": ("out-of-domain", "`scale` reaches -", "loss = out.mean() + scale.log()  # HERE", "e.l", "e.exp().l"),
     "duplicate": (
         "singular-gradient",
         "same sample twice",
@@ -64,20 +64,20 @@ UNSAFE = {
     ),
     "cosine": (
         "singular-gradient",
-        "matches its target",
+        "`r` matches one of",
         "loss = (F.normalize(out) * F.normalize(r)).sum(1).clamp(-1, 1).acos().mean()  # HERE",
         "clamp(-1, 1)",
         "clamp(-0.999, 0.999)",
     ),
     "class centre": (
         "singular-gradient",
-        "point the same way",
+        "the weight of shape (4, 4) on line 15 matches",
         "cosine = F.linear(F.normalize(out), F.normalize(centres)).clamp(-1, 1)\n"
         "loss = torch.sqrt(1 - cosine**2).mean()  # HERE",
         "clamp(-1, 1)",
         "clamp(-0.999, 0.999)",
     ),
-    "no positives": ("empty-reduction", "selects nothing", "loss = out[y == 3].mean()  # HERE", "mean", "sum"),
+    "no positives": ("empty-reduction", "`y` is 0 throughout", "loss = out[y == 3].mean()  # HERE", "mean", "sum"),
     "one class": (
         "divide-by-zero",
         "`y` is 0 throughout",
@@ -106,6 +106,71 @@ UNSAFE = {
         "square().sum(1).sqrt()",
         "norm(dim=1)",
     ),
+    "largest of the whole batch": (
+        "divide-by-zero",
+        "below",
+        "shares = (out - out.max()).exp()\nloss = (r * (shares / shares.sum(1, keepdim=True))).mean()  # HERE",
+        "out.max()",
+        "out.amax(1, keepdim=True)",
+    ),
+    "sum of magnitudes": (
+        "divide-by-zero",
+        "is all 0, as pruning",
+        "loss = (out @ (centres / centres.abs().sum(0).add(0))).mean()  # HERE",
+        "add(0)",
+        "add(1e-6)",
+    ),
+    "dead units": (
+        "divide-by-zero",
+        "runs from 0 to",
+        "loss = (r * (out + 3).relu() / (out + 3).relu().abs().sum(1, keepdim=True).add(0)).mean()  # HERE",
+        "add(0)",
+        "add(1e-6)",
+    ),
+    "subnormal epsilon": (
+        "overflow",
+        "below its row's largest",
+        "loss = -(out.softmax(1) + 1e-44).log().mean()  # HERE",
+        "1e-44",
+        "1e-12",
+    ),
+    "one-pass variance": (
+        "out-of-domain",
+        "reaches -",
+        "loss = (out * ((x * x).mean(1) - x.mean(1) ** 2 + 1e-5).sqrt()[:, None]).mean()  # HERE",
+        "(x * x).mean(1) - x.mean(1) ** 2",
+        "x.var(1)",
+    ),
+    "no partner": (
+        "divide-by-zero",
+        "no other sample",
+        "same = (y[:, None] == y).float() * (1 - torch.eye(size))\n"
+        "loss = ((same * (out @ out.T)).sum(1) / same.sum(1).add(0)).mean()  # HERE",
+        "add(0)",
+        "clamp(min=1)",
+    ),
+    "expert without a token": (
+        "divide-by-zero",
+        "runs from 0 to",
+        "chosen = F.one_hot((out + NOISE).argmax(1), 4).float()\n"
+        "loss = ((chosen.T @ out) / chosen.sum(0).add(0)[:, None]).mean()  # HERE",
+        "add(0)",
+        "clamp(min=1)",
+    ),
+    "length of nothing": (
+        "singular-gradient",
+        "matches one of",
+        "loss = (out - r).square().sum(1).add(0).sqrt().mean()  # HERE",
+        "add(0)",
+        "add(1e-8)",
+    ),
+    "angle of next to nothing": (
+        "overflow",
+        "once ",
+        "gates = F.softplus(out)\nloss = torch.atan2(gates[:, 0], gates[:, 1].add(0)).mean()  # HERE",
+        "add(0)",
+        "add(1e-4)",
+    ),
     "outlier": ("overflow", "reaches 2", "loss = out.mean() + x.half().square().mean()  # HERE", "half", "float"),
 }
 
@@ -117,10 +182,16 @@ def test_a_hazard_is_foreseen_and_its_cure_is_silent(tmp_path, cause, words, bod
     assert old in body and check(tmp_path, body.replace(old, new)).hazards == []
 
 
+def test_each_op_of_a_softmax_by_hand_is_foreseen_though_the_first_hides_the_others(tmp_path):
+    body = "shares = (out + 70).exp()\nshares = shares / shares.sum(1, keepdim=True)\nloss = -shares.log().mean()"
+    found = {hazard.op: hazard.cause for hazard in check(tmp_path, body).hazards}
+    assert found == {"exp": "overflow", "div": "divide-by-zero", "log": "log-of-zero"}
+
+
 def test_a_target_is_met_where_every_step_has_all_the_data(tmp_path):
     code = program("loss = (F.normalize(out) * r).sum(1).acos().mean()", "R = F.normalize(R)")
     report = check_script(tmp_path, code.replace("[rows]", ""))
-    assert [hazard.witness.condition for hazard in report.hazards] == ["once a prediction matches its target"]
+    assert [hazard.witness.condition[:39] for hazard in report.hazards] == ["once a vector of the target matches one"]
 
 
 SAFE = {
@@ -184,7 +255,7 @@ def test_a_last_batch_of_one_is_tried_where_there_is_one(tmp_path, size, expecte
 
 def test_a_mask_at_work_is_a_hazard_only_with_a_record_that_it_hides_whole(tmp_path):
     report = check(tmp_path, ATTENTION)
-    assert report.hazards == [] and "no such sample was seen" in report.coverage.notes[0]
+    assert report.hazards == [] and "no such sample was seen" in report.coverage.unproven[0]
     report = check(tmp_path, ATTENTION, "MASK[222] = False")
     assert marked(report) == [("fully-masked", True)] and report.hazards[0].records[0].index == 222
 
@@ -218,7 +289,34 @@ def test_one_step_is_enough_if_it_is_asked_for(tmp_path):
 
 def test_a_search_without_time_says_so(tmp_path):
     report = check(tmp_path, LOG_OF_SOFTMAX, search_seconds=-1)
-    assert report.hazards == [] and "1 of the suspects, for lack of time" in report.coverage.gaps[0]
+    assert report.hazards == [] and report.coverage.unproven[0].endswith("Raise --search-seconds")
+
+
+def test_a_suspect_without_a_witness_is_named(tmp_path):
+    code = program(SAFE["root of the error"])
+    line = code.split("\n").index(f"    {SAFE['root of the error']}") + 1
+    (words,) = check_script(tmp_path, code).coverage.unproven
+    assert words.startswith("the sqrt at ") and words.endswith(f"train.py:{line}: no change made it fail")
+
+
+def test_a_constant_with_a_row_for_each_sample_is_not_changed_as_if_it_were_the_batch(tmp_path):
+    body = "loss = (out[:, :1] * (GRID[1:] - GRID[:-1] + scale * 0).square().sum(1).sqrt()).mean()"
+    assert check(tmp_path, body, "GRID = torch.randn(30, 2)").hazards == []
+
+
+@pytest.mark.parametrize("scores", ["torch.randn(16, 4, requires_grad=True)", "torch.rand(16, 4).mul(3)"])
+@pytest.mark.parametrize("use", ["assert loss > 0", "loss.requires_grad and loss.backward()"])
+def test_a_loss_without_an_optimizer_is_searched(tmp_path, scores, use):
+    code = f"""
+        import torch
+        torch.manual_seed(0)
+        for attempt in range(3):
+            loss = -{scores}.softmax(1).log().mean()  # HERE
+            {use}
+    """
+    assert marked(check_script(tmp_path, code)) == [("log-of-zero", True)]
+    cured = check_script(tmp_path, code.replace("softmax(1).log()", "log_softmax(1)"))
+    assert (cured.hazards, cured.coverage.steps) == ([], 1)
 
 
 def test_an_update_by_hand_is_a_step(tmp_path):

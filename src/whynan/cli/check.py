@@ -40,7 +40,8 @@ def command(ctx: click.Context, /, steps: int, search_seconds: int, data_seconds
 
     Each hazard has a witness, which is a change to the batch or the weights with which a step was run and did fail.
     In place of a script, name safetensors or PyTorch checkpoints, or their folders, to look through their tensors.
-    Exits with 3 if there is a hazard, an error or a warning. Exemptions come from [tool.whynan] in pyproject.toml.
+    Exits with 3 if there is a hazard, an error or a warning, and with 2 if no step was searched or whynan failed.
+    Exemptions come from [tool.whynan] in pyproject.toml.
     """
     from whynan.launch.checkpoints import is_checkpoint
     from whynan.launch.process import exit_like

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whynan.analysis.graph import Readers, ancestors, role_of
+from whynan.analysis.graph import Readers, ancestors, makers, role_of
 from whynan.analysis.numbers import Taint, is_float, ordinary, taint_of
 from whynan.analysis.runs import collect
-from whynan.model.trace import Op, Tensor, Trace, Value
+from whynan.model.trace import Op, Tensor, Trace, Value, Visitor
 from whynan.ops.spec import Interval
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ def is_weight(value: Value) -> bool:
 
 
 def is_forward(op: Op) -> bool:
-    """A backward pass that the user wrote out counts too, as no forward op stands for its ops."""
-    is_handwritten = op.phase == "backward" and op.forward is None and op.location is not None and op.library is None
-    return op.phase in ("input", "forward") or is_handwritten
+    """A backward pass or an update that the user wrote out counts too, as no forward op stands for its ops."""
+    is_handwritten = op.forward is None and op.location and not op.library and "optimizer" not in op.attrs
+    return op.phase in ("input", "forward") or bool(is_handwritten)
 
 
 def inputs_of(trace: Trace) -> dict[Value, Array]:
@@ -67,6 +67,10 @@ def _collates(op: Op) -> bool:
     )
 
 
+def replacing(values: dict[Value, Array]) -> Visitor:
+    return lambda value, _: values.get(value)
+
+
 def row_peaks(rows: Array) -> Array:
     """The largest finite magnitude in each row."""
     magnitudes = np.abs(rows.astype(np.float64))
@@ -77,10 +81,22 @@ def fingerprint(array: Array) -> bytes:
     return hashlib.blake2b(np.ascontiguousarray(array).tobytes(), digest_size=16).digest()
 
 
-def batch_among(inputs: dict[Value, Array], earlier: Container[bytes]) -> dict[Value, Array]:
-    """What is the same in every step is a constant of the program, unless it has a row for each sample."""
+def batch_among(
+    inputs: dict[Value, Array], earlier: Container[bytes], loaded: dict[Value, Array]
+) -> dict[Value, Array]:
+    """What is the same in every step is a constant of the program, and no part of the batch.
+
+    The exception has equal rows, one for each sample, as a mask has in a step without padding. What a
+    loader gave is always a part, and the pieces that a part was put together from are none.
+    """
     sizes = {len(array) for array in inputs.values() if fingerprint(array) not in earlier}
-    return {value: array for value, array in inputs.items() if len(array) in sizes}
+    batch = loaded | {
+        value: array
+        for value, array in inputs.items()
+        if len(array) in sizes and (fingerprint(array) not in earlier or (array == array[0]).all())
+    }
+    pieces = set(ancestors(operand for op in makers(batch) for operand in op.operands))
+    return {value: array for value, array in batch.items() if value in loaded or value not in pieces}
 
 
 class Baseline:
@@ -89,8 +105,6 @@ class Baseline:
     def __init__(self, trace: Trace, batch: dict[Value, Array]) -> None:
         self.trace, self.batch = trace, batch
         self.size = trace.batch_size or 0
-        stacked = [value for value in batch if value.producer and _collates(value.producer)]
-        self.pieces = batch.keys() & set(ancestors(stacked)) - set(stacked)  # each belongs to a single sample
         self.ops = list(filter(is_forward, trace.ops))
         self.readers = Readers(trace)
         self.from_batch = self._downstream(batch)
@@ -113,13 +127,12 @@ class Baseline:
     def samples(self, value: Value) -> Array:
         """A part of the batch with one flat row a sample. A layer may read it with its first axes merged."""
         array, size = self.batch[value], self.size
-        if value in self.pieces:
-            return array.reshape(1, -1)
-        return array.reshape(size if size > 1 and len(array) % size == 0 else len(array), -1)
+        return array.reshape(size if size and len(array) % size == 0 else len(array), -1)
 
     def with_sample(self, value: Value, position: int, contents: Array | float) -> Array:
+        """The part with other contents in one sample. They are cut or repeated to its size."""
         samples = self.samples(value).copy()
-        samples[position] = contents
+        samples[position] = np.resize(contents, samples.shape[1])
         return samples.reshape(self.batch[value].shape)
 
     def peak(self, value: Value) -> float:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from whynan.analysis.birth import place, written_operands
 from whynan.analysis.graph import ancestors, makers
-from whynan.analysis.numbers import limits, peak
+from whynan.analysis.numbers import peak
 from whynan.hazards.baseline import Baseline
-from whynan.hazards.ranges import Ranges, spec_for
+from whynan.hazards.ranges import Ranges
 from whynan.hazards.suspects import Risk, RiskyOp
 from whynan.model.finding import Elements
 from whynan.model.trace import Op, Value
@@ -46,24 +45,8 @@ class Measurement:
             gaps = [_largest_gap(array, self._op) for array in (then, now)]
             return "once a logit is {:.3g} below its row's largest; the largest gap now is {:.3g}".format(*gaps)
         is_aligned = born and born.indices and tuple(born.shape) == then.shape
-        guilty = float(then[tuple(born.indices[0])]) if born and is_aligned else math.nan
-        now, then = (array[np.isfinite(array)].astype(np.float64) for array in (now, then))
-        if self._suspect.risk is Risk.NARROW or not then.size or not now.size:
-            return f"once {self._subject()} reaches {peak(then):.3g}; its largest size now is {peak(now):.3g}"
-        if guilty < now.min() or (not guilty > now.max() and self._falls(now, then)):
-            return f"once {self._subject()} falls to {then.min():.3g}; its lowest value now is {now.min():.3g}"
-        return f"once {self._subject()} reaches {then.max():.3g}; its highest value now is {now.max():.3g}"
-
-    def _falls(self, now: Array, then: Array) -> bool:
-        """Both ends move when a layer grows, so the function tells which of them does the harm."""
-        spec, lowest = spec_for(self._op), float(then.min())
-        if self._op is self._suspect.op and math.isfinite(spec.domain.low):
-            return lowest - spec.domain.low < spec.domain.high - then.max()
-        if self._op is self._suspect.op and self._suspect.risk is Risk.OVERFLOW:
-            return False
-        if self._op.name in ("exp", "sigmoid"):
-            return lowest < min(now.min(), math.log(float(limits(self.value.dtype).smallest_normal)) / 4)
-        return self._op.name == "softplus" or bool(now.min() - lowest > then.max() - now.max())
+        reached = f"reaches {then[tuple(born.indices[0])]:.3g}" if born and is_aligned else f"runs {_span(then)}"
+        return f"once {self._subject()} {reached}; it now runs {_span(now)}"
 
     def _subject(self) -> str:
         op, written = self._op, written_operands(self._op)
@@ -71,6 +54,10 @@ class Measurement:
             return f"`{written[op.inputs.index(self.value)]}`"
         role = "divisor" if op.name == "div" else f"argument of the {op.name}"
         return f"the {role}{place(op) if op is not self._suspect.op else ''}"
+
+
+def _span(array: Array) -> str:
+    return f"from {np.nanmin(array):.3g} to {np.nanmax(array):.3g}"
 
 
 def _saturating(operand: Value, baseline: Baseline) -> Op | None:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import math
+import sys
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
 
+from whynan.analysis.graph import ancestors, role_of
 from whynan.analysis.numbers import peak
-from whynan.hazards.baseline import row_peaks
-from whynan.model.trace import Value
+from whynan.analysis.runs import collect
+from whynan.hazards.baseline import Baseline, row_peaks
+from whynan.model.step import Loaded
+from whynan.model.trace import Trace, Value
 from whynan.records import objects
 from whynan.records.matching import Cut, cut_of, rows_equal_to, same
 from whynan.records.tables import Table, find_tables, numbers
@@ -25,36 +26,43 @@ if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 _EXTREME = 30.0  # times the largest value of the batch
-_KEPT = 8
+_KEPT = 1000
 _COMPARED = 32
 _CHUNK_ELEMENTS = 2**20
-_MAX_FIELDS = 64
-_OF_A_LOADER = {"dataset", "collate_fn", "drop_last"}
+_PROGRESS_EVERY_S = 5.0
+_SHARE_OF_A_STREAM = 0.1  # of the time, as one without a length may never end
+
+NON_FINITE, UNLABELLED, UNALIGNED = "holds NaN or Inf", "has no label", "has a target too long for CTC"
+EXTREME = "holds an extreme value"
+ALARMING = (NON_FINITE, EXTREME, UNLABELLED, UNALIGNED)  # worth a line even where the step stays finite
 
 Rows = dict[Value, "Array"]  # for each part of the batch, records with one row each
+_Masks = dict[tuple[str, Value], Any]  # for each kind of oddness and each part, whether each record has it
 
 
 @dataclass
 class OddRecords:
     """The records that stand out in one way, in one part of the batch."""
 
-    kind: str  # a key of `_odd_rows`
+    kind: str  # in words that follow "which"
     part: Value
-    indices: list[int] = field(default_factory=list)  # the first few; for extreme ones, the worst comes first
+    indices: list[int] = field(default_factory=list)  # the first thousand
+    index: int = 0  # of the one to try: the first, or of extreme ones the largest
     count: int = 0
-    size: float = 0.0  # the largest magnitude
-    record: dict[Value, Array] = field(default_factory=dict)  # all parts of the first of `indices`
+    size: float = 0.0  # its largest magnitude
+    record: dict[Value, Array] = field(default_factory=dict)  # all its parts
 
 
 @dataclass
 class Dataset:
     """All the data that the program's batches come from. It can be read once."""
 
-    name: str | None
+    name: str | None  # None where each part has a table of its own
     length: int | None
     chunks: Iterator[tuple[int, Rows]]  # each with its number of records
+    batch: Rows  # the step's own samples, also of the parts that no op reads as they are
+    names: dict[Value, str]
     is_dropping: bool = False  # its loader leaves out a last batch that is short
-    tables: dict[Value, str] = field(default_factory=dict)  # the variables that the parts are cut from
 
 
 @dataclass
@@ -66,20 +74,63 @@ class Scan:
     gap: str | None = None  # what was left unread, and why
 
 
-def find_dataset(batch: Rows) -> Dataset | None:
-    """That of the program's largest data loader, or else the arrays that the batch's rows are found in."""
-    roots = objects.variables()
-    loaders = [(name, one) for name, one in objects.reachable(roots) if objects.attributes(one).keys() >= _OF_A_LOADER]
-    if not loaders:
-        return _in_tables(roots, batch)
-    path, loader = max(loaders, key=lambda pair: _length(pair[1].dataset) or math.inf)
-    name = objects.public_name(path)
-    loaded = Dataset(name and f"{name}.dataset", _length(loader.dataset), _loaded(loader, batch), loader.drop_last)
-    return loaded if name else _in_tables(roots, batch) or loaded  # a library may have made it from arrays
+def from_loader(trace: Trace, loaded: Loaded) -> tuple[Dataset, Rows] | None:
+    """The dataset behind a batch that a loader handed out, and the step's values that hold its parts.
+
+    None if no value holds one, as the batch is then another step's.
+    """
+    parts = _arrays_in(loaded.batch)
+    arrays = _given(trace, max((part.size for part in parts.values()), default=0))
+    places: dict[Value, tuple[str, Any]] = {}
+    for value, array in arrays.items():
+        if places.keys().isdisjoint(ancestors([value])) and (
+            place := next(_places_of(array, parts, loaded.size), None)
+        ):
+            places[value] = place
+    held = {value: arrays[value] for value in places}
+    for path in parts.keys() - dict(places.values()):
+        places[Value((), "")] = path, ...  # it is looked through too, though no step can be run with it
+
+    def rows_of(batch: Any, count: int) -> Rows:
+        own = _arrays_in(batch)
+        return {value: own[path][cut].reshape(count or len(own[path]), -1) for value, (path, cut) in places.items()}
+
+    def chunks() -> Iterator[tuple[int, Rows]]:
+        for item in map(dataset.__getitem__, range(length)) if loaded.is_indexed and length else dataset:
+            yield 1, rows_of(loaded.collate([item]), 1)
+
+    dataset, length = loaded.dataset, None
+    with contextlib.suppress(TypeError, NotImplementedError):
+        length = len(dataset)
+    names = {value: f"batch{path}" for value, (path, _) in places.items()}
+    found = Dataset(type(dataset).__name__, length, chunks(), rows_of(loaded.batch, 0), names, loaded.is_dropping)
+    return (found, held) if held else None
 
 
-def _in_tables(roots: list[tuple[str, Any]], batch: Rows) -> Dataset | None:
-    tables = find_tables(roots, min(map(len, batch.values())) + 1)
+def _given(trace: Trace, largest: int) -> Rows:
+    """The step's values that came from outside or from preparing the data, up to this many elements."""
+    read = [value for op in trace.ops for value in op.operands if value.shape and math.prod(value.shape) <= largest]
+    return collect(trace, [v for v in read if role_of(v) == "data" or (v.producer and v.producer.phase == "input")])
+
+
+def _places_of(array: Array, parts: dict[str, Array], size: int) -> Iterator[tuple[str, Any]]:
+    """The parts that have these contents, each with its index. A part may lack a column, as `labels[:, 1:]` does."""
+    for path, part in parts.items():
+        for cut in (..., np.s_[:, 1:], np.s_[:, :-1])[: 3 if part.ndim > 1 else 1]:
+            if len(part) == size and np.array_equal(part[cut].ravel(), array.ravel(), equal_nan=True):
+                yield path, cut
+
+
+def _arrays_in(batch: Any) -> dict[str, Array]:
+    """The tensors of a batch, each after the keys that lead to it."""
+    arrays = {path.removeprefix(".data"): numbers(thing) for path, thing in objects.reachable([("", batch)])}
+    return {path: array for path, array in arrays.items() if array is not None and array.ndim}
+
+
+def from_tables(baseline: Baseline) -> Dataset | None:
+    """The arrays and data frames that the batch's rows are found in."""
+    batch = {value: baseline.samples(value) for value in baseline.batch}
+    tables = find_tables(objects.variables(), min(map(len, batch.values())) + 1)
     cuts = {value: cut for value, rows in batch.items() if (cut := _source_of(rows, tables))}
     if not cuts:
         return None
@@ -87,14 +138,7 @@ def _in_tables(roots: list[tuple[str, Any]], batch: Rows) -> Dataset | None:
     cuts = {value: cut for value, cut in cuts.items() if len(cut.rows) == len(widest.rows)}
     cuts |= {v: cut for v, rows in batch.items() if v not in cuts and (cut := _beside(widest, rows, tables))}
     names = {value: cut.table.name for value, cut in cuts.items() if cut.table.name}
-    return Dataset(widest.table.name, len(widest.rows), _sliced(cuts, len(widest.rows)), tables=names)
-
-
-def _length(dataset: Any) -> int | None:
-    try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
-        return None
+    return Dataset(None, len(widest.rows), _sliced(cuts, len(widest.rows)), batch, names)
 
 
 def _source_of(rows: Array, tables: list[Table]) -> Cut | None:
@@ -124,81 +168,79 @@ def _sliced(cuts: dict[Value, Cut], length: int) -> Iterator[tuple[int, Rows]]:
         yield min(size, length - start), {value: cut.rows[start : start + size] for value, cut in cuts.items()}
 
 
-def _loaded(loader: Any, batch: Rows) -> Iterator[tuple[int, Rows]]:
-    """Each record is collated by itself. Its parts are told apart by their sizes, so none may share one."""
-    dataset, length = loader.dataset, _length(loader.dataset)
-    is_indexed = length is not None and not any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
-    kinds = {value: (rows.shape[1], rows.dtype.kind == "f") for value, rows in batch.items()}
-    distinct = Counter(kind for kind, _ in {(kinds[value], rows.tobytes()) for value, rows in batch.items()})
-    for item in map(dataset.__getitem__, range(length or 0)) if is_indexed else dataset:
-        parts = list(itertools.islice(_arrays_in(loader.collate_fn([item])), _MAX_FIELDS))
-        own = [(part.size, part.dtype.kind == "f") for part in parts]
-        yield 1, {v: parts[own.index(k)].reshape(1, -1) for v, k in kinds.items() if own.count(k) == distinct[k] == 1}
-
-
-def _arrays_in(item: Any) -> Iterator[Array]:
-    if isinstance(item, Mapping | list | tuple):
-        for part in item.values() if isinstance(item, Mapping) else item:
-            yield from _arrays_in(part)
-    elif (array := numbers(item)) is not None:
-        yield array
-
-
-def scan(dataset: Dataset, batch: Rows, seconds: float) -> Scan:
+def scan(dataset: Dataset, baseline: Baseline, seconds: float) -> Scan:
     """Read records for at most `seconds`, and keep those that are odd in a way that no sample of the batch is."""
-    found, deadline, console = Scan(), time.monotonic() + seconds, Console(stderr=True)
-    usual, is_compared = {value: _Usual(rows) for value, rows in batch.items()}, False
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("whynan: reading the data", total=dataset.length)
-        try:
-            for count, chunk in dataset.chunks:
-                _note(found, chunk, usual)
-                found.read, is_compared = found.read + count, is_compared or bool(chunk)
-                progress.advance(task, count)
-                if time.monotonic() > deadline and found.read != dataset.length:
-                    rest = f"{dataset.length - found.read} of the {dataset.length}" if dataset.length else "the later"
-                    found.gap = f"{rest} records, for lack of time. Raise --data-seconds"
-                    break
-        except Exception as error:  # it is the program's own code that reads a record
-            found.gap = f"the data from record {found.read} on, which raised {type(error).__name__}: {error}"[:300]
-    if found.read and not is_compared:
-        return Scan(gap="the rest of the data, whose records do not have the batch's shapes")
+    found, told = Scan(), time.monotonic()
+    deadline = told + seconds * (1 if dataset.length else _SHARE_OF_A_STREAM)
+    peaks = {value: peak(rows) for value, rows in dataset.batch.items()}
+    usual = {key for key, mask in _oddities(dataset.batch, peaks).items() if mask.any() and key[0] != UNLABELLED}
+    unaligned = _unaligned(baseline, dataset.batch)
+    try:
+        for count, chunk in dataset.chunks:
+            for key, mask in (unaligned(chunk) | _oddities(chunk, peaks)).items():
+                if key not in usual and mask.any():
+                    _note(found.odd_records.setdefault(key, OddRecords(*key)), chunk, np.flatnonzero(mask), found.read)
+            found.read += count
+            if (now := time.monotonic()) > deadline and found.read != dataset.length:
+                found.gap = f"the data from record {found.read} on, for lack of time. Raise --data-seconds"
+                break
+            if now > told + _PROGRESS_EVERY_S:
+                told = now
+                print(f"whynan: reading record {found.read} of {dataset.length or 'a stream'}", file=sys.stderr)
+    except Exception as error:  # it is the program's own code that reads a record
+        found.gap = f"the data from record {found.read} on, which raised {type(error).__name__}: {error}"[:300]
     return found
 
 
-def _odd_rows(rows: Array, largest: float) -> dict[str, Array]:
-    """The positions of the rows that stand out, for each way in which some do."""
-    sizes = row_peaks(rows)
-    masks = {
-        "non-finite": ~np.isfinite(rows).all(axis=1),
-        "extreme": (sizes > _EXTREME * max(largest, 1.0)) & (rows.dtype.kind == "f"),
-        "blank": ~rows.any(axis=1),
-        "constant": (rows == rows[:, :1]).all(axis=1) & (sizes > 0) & (rows.shape[1] > 1),
-        "zero": ~rows.all(axis=1) & (sizes > 0),
-        "negative": (rows < 0).any(axis=1),
-    }
-    return {kind: np.flatnonzero(mask) for kind, mask in masks.items() if mask.any()}
-
-
-class _Usual:
-    """What a part of the batch has shown to do no harm."""
-
-    def __init__(self, rows: Array) -> None:
-        self.largest = peak(rows)
-        self.kinds = set(_odd_rows(rows, self.largest))
-
-
-def _note(found: Scan, chunk: Rows, usual: dict[Value, _Usual]) -> None:
-    """Add the odd records of one chunk to the scan."""
+def _oddities(chunk: Rows, peaks: dict[Value, float]) -> _Masks:
+    masks: _Masks = {}
     for value, rows in chunk.items():
-        for kind, positions in _odd_rows(rows, usual[value].largest).items():
-            if kind in usual[value].kinds:
-                continue
-            odd = found.odd_records.setdefault((kind, value), OddRecords(kind, value))
-            sizes = row_peaks(rows)
-            first = int(sizes.argmax() if kind == "extreme" else positions[0])
-            if not odd.count or (kind == "extreme" and sizes[first] > odd.size):
-                odd.record = {part: np.array(table[first]) for part, table in chunk.items()}
-                odd.indices, odd.size = [found.read + first, *odd.indices], float(sizes[first])
-            odd.indices = [*dict.fromkeys([*odd.indices, *(found.read + positions[:_KEPT]).tolist()])][:_KEPT]
-            odd.count += len(positions)
+        sizes, is_wide = row_peaks(rows), rows.shape[1] > 1
+        is_constant = (rows == rows[:, :1]).all(axis=1) & (sizes > 0) & is_wide
+        is_unlabelled = is_constant & (rows < 0).any(axis=1) & (rows.dtype.kind == "i")
+        masks |= {
+            (NON_FINITE, value): ~np.isfinite(rows).all(axis=1),
+            (EXTREME, value): (sizes > _EXTREME * max(peaks[value], 1.0)) & (rows.dtype.kind == "f"),
+            (UNLABELLED, value): is_unlabelled,
+            ("holds only 0", value): ~rows.any(axis=1),
+            ("holds one value throughout", value): is_constant & ~is_unlabelled,
+            ("holds a 0", value): ~rows.all(axis=1) & (sizes > 0),
+            ("holds a negative value", value): (rows < 0).any(axis=1) & ~is_unlabelled,
+        }
+    return masks
+
+
+def _unaligned(baseline: Baseline, batch: Rows) -> Callable[[Rows], _Masks]:
+    """A test for the records whose target needs more frames than a CTC loss gets, if the step has such a loss.
+
+    A record's frames are worked out from its length, at the highest rate that fits the batch's own samples.
+    """
+    operands = next((op.operands[1:] for op in baseline.ops if op.name == "ctc_loss"), [])
+    parts = [next(filter(batch.__contains__, ancestors([operand])), None) for operand in operands]
+    if len(parts) != 3 or not (parts[0] and parts[2]):
+        return lambda chunk: {}
+    labels, source, target, frames = parts[0], parts[1], parts[2], baseline.array(operands[1])
+
+    def test(chunk: Rows) -> _Masks:
+        rows, needed = chunk[labels], _lengths(chunk[target])
+        repeats = (rows[:, 1:] == rows[:, :-1]) & (np.arange(1, rows.shape[1]) < needed[:, None])
+        given = _lengths(chunk[source]) * min((frames + 1) / _lengths(batch[source])) if source else frames.max()
+        return {(UNALIGNED, labels): needed + repeats.sum(axis=1) > given}
+
+    return test
+
+
+def _lengths(rows: Array) -> Array:
+    """A single number is a length. A wider row is as long as what it holds besides its padding."""
+    return np.asarray(rows[:, 0] if rows.shape[1] == 1 else (rows > 0).sum(axis=1))
+
+
+def _note(odd: OddRecords, chunk: Rows, positions: Array, start: int) -> None:
+    """Add the odd records of the chunk that begins with record `start`."""
+    sizes = row_peaks(chunk[odd.part])
+    first = int(sizes.argmax() if odd.kind == EXTREME else positions[0])
+    if not odd.count or (odd.kind == EXTREME and sizes[first] > odd.size):
+        odd.record = {part: np.array(table[first]) for part, table in chunk.items()}
+        odd.index, odd.size = start + first, sizes[first]
+    odd.indices += (start + positions[: _KEPT - len(odd.indices)]).tolist()
+    odd.count += len(positions)

@@ -2,45 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from whynan import causes
 from whynan.analysis.graph import ancestors
-from whynan.analysis.numbers import first, show
+from whynan.analysis.numbers import first
 from whynan.hazards.baseline import Baseline, is_weight
-from whynan.hazards.dataset import Dataset, OddRecords
+from whynan.hazards.dataset import ALARMING, UNALIGNED, UNLABELLED, Dataset, OddRecords
 from whynan.hazards.search import WitnessSearch, as_hazard
+from whynan.hazards.weights import name_of
 from whynan.model.finding import Hazard, Record
 from whynan.model.trace import Value
 
-_FACTS = {
-    "non-finite": "holds NaN or Inf",
-    "blank": "holds only 0",
-    "constant": "holds one value throughout",
-    "zero": "holds a 0",
-    "negative": "holds a negative value",
-}
+if TYPE_CHECKING:
+    from whynan.model.trace import Array
+
+_LISTED = 20
 
 
-def prove_record(search: WitnessSearch, dataset: Dataset, odd: OddRecords, words: str) -> Hazard | None:
-    """Run the step with an odd record as its first sample. Returns the hazard if it fails for a known cause."""
-    values = {value: search.baseline.with_sample(value, 0, row) for value, row in odd.record.items()}
-    finding = search.diagnose(values, lambda found: found.finding.is_explained) if search.fails_with(values) else None
-    if finding is None:
-        return None
-    if len(values) > 1 and not search.fails_with({odd.part: values[odd.part]}):
-        words, odd.indices = f"record {odd.indices[0]}", odd.indices[:1]  # it is another part that does it
-    source = dataset.tables.get(odd.part, dataset.name)
-    finding.records = [Record(index, source=source) for index in odd.indices]
-    finding.samples, finding.pictures = [], []
-    change = f"record {odd.indices[0]} in place of its first sample"
-    return as_hazard(finding, f"when the run gets to {words}", change)
-
-
-def describe(odd: OddRecords, name: str) -> str:
+def prove_records(search: WitnessSearch, dataset: Dataset, odd: OddRecords, name: str) -> Hazard | str | None:
+    """Run the step with an odd record. Gives the hazard if it fails for a known cause, and else a note or nothing."""
     others = f" ({odd.count} records do)" if odd.count > 1 else ""
-    fact = _FACTS.get(odd.kind) or f"reaches {show(odd.size)}"
-    return f"record {odd.indices[0]}, which {fact} in {name}{others}"
+    fact = f"which {odd.kind} in {name}{others}"
+    views = [value for value in odd.record if dataset.names.get(value, value) == dataset.names.get(odd.part, odd.part)]
+    for values, change in _with_record(search.baseline, odd, name, views):
+        if search.fails_with(values) and (finding := search.diagnose(values, lambda one: one.finding.is_explained)):
+            words, indices = f"record {odd.index}, {fact}", odd.indices
+            if odd.kind != UNALIGNED and not search.fails_with({value: values[value] for value in views}):
+                words, indices = f"record {odd.index}", [odd.index]  # it is another part that does it
+            finding.records = [Record(index, source=dataset.name or dataset.names.get(odd.part)) for index in indices]
+            finding.samples, finding.pictures = [], []
+            return as_hazard(finding, f"when the run gets to {words}", change)
+    listed = ", ".join(map(str, odd.indices[:_LISTED]))
+    note = f"look at record {listed}, {fact}, though that is not shown to make a step fail"
+    return note if odd.kind in ALARMING else None
+
+
+def _with_record(
+    baseline: Baseline, odd: OddRecords, name: str, views: list[Value]
+) -> Iterator[tuple[dict[Value, Array], str]]:
+    """The ways to put a record into the step, each with its words. The step's shapes cannot change.
+
+    `views` are the values that hold the odd part.
+    """
+    record = {value: row for value, row in odd.record.items() if value in baseline.batch}
+    if odd.part not in record:
+        return
+    values = {value: baseline.with_sample(value, 0, row) for value, row in record.items()}
+    words = f"{name} of record {odd.index}, cut or repeated to fit, in place of"
+    if all(row.size == baseline.samples(value).shape[1] for value, row in record.items()):
+        yield values, f"record {odd.index} in place of its first sample"
+    elif odd.kind == UNALIGNED:
+        frames = next(op for op in baseline.ops if op.name == "ctc_loss").operands[2]
+        yield {frames: np.r_[1, baseline.array(frames)[1:]]}, "one frame for its first sample, which is too few as well"
+    elif odd.kind in ALARMING or not odd.size:  # any other record would not be itself any more
+        yield {value: values[value] for value in views}, f"{words} its first sample's"
+    if odd.kind == UNLABELLED and odd.count >= baseline.size:
+        yield {value: np.resize(record[value], value.shape) for value in views}, f"{words} each sample's"
 
 
 def spoiled_weights(baseline: Baseline) -> list[Value]:
@@ -58,10 +79,6 @@ def prove_weight(search: WitnessSearch, weight: Value) -> Hazard | None:
     for keys in (value for op in lookups[:1] for value in ancestors(op.operands[1:]) if value in baseline.batch):
         values = {keys: baseline.with_sample(keys, 0, row)}
         if finding := search.diagnose(values, lambda found: causes.named(found.finding.cause).came_with_weights):
-            condition = f"when a batch looks up row {row} of {name_of(weight)}, which is not finite already"
+            condition = f"when a batch looks up row {row} of {name_of(weight, baseline)}, which is not finite already"
             return as_hazard(finding, condition, f"the first sample's indices set to {row}")
     return None
-
-
-def name_of(weight: Value) -> str:
-    return f"`{weight.source.name}`" if weight.source and weight.source.name else f"a weight of shape {weight.shape}"

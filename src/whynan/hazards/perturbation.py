@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from whynan.causes import Cause
+from whynan.hazards.baseline import Baseline
 from whynan.model.trace import Value
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
 
 _ODD_BATCH = 1.0  # the distance of a batch that real data can hold at any time
+TRAINED = 2.0  # that of a state that training aims at: further than an odd batch, which takes only chance
 
 
 @dataclass(eq=False)
@@ -38,3 +40,31 @@ def single(
 ) -> Perturbation:
     """A change that has only one size. `marks` are further fields of the `Perturbation`."""
     return Perturbation(lambda _: values, lambda _: words, condition, distance=lambda _: distance, **marks)
+
+
+def scaled(baseline: Baseline, values: list[Value], name: str, most: float, part: Array | float = 1) -> Perturbation:
+    """The change that multiplies the values by up to `most`. Where `part` is 0, they stay as they are."""
+    return Perturbation(
+        lambda factor: {value: baseline.array(value) * factor**part for value in values},
+        lambda factor: f"{name} multiplied by {factor:.3g}",
+        amounts=(most,),
+        least=1.0,
+    )
+
+
+def shifted(
+    baseline: Baseline, value: Value, name: str, amounts: tuple[float, ...], size: float, part: Array | float = 1
+) -> Iterator[Perturbation]:
+    """The changes that move a value down, and then up. `size` is what the amounts are measured against."""
+
+    def shift(sign: int, verb: str) -> Perturbation:
+        return Perturbation(
+            lambda amount: {value: baseline.array(value) + sign * amount * part},
+            lambda amount: f"{name} {verb} by {amount:.3g}",
+            amounts=amounts,
+            least=min(size, *amounts) / 100,
+            distance=lambda amount: 1 + amount / size,
+        )
+
+    yield shift(-1, "lowered")
+    yield shift(1, "raised")

@@ -65,8 +65,9 @@ class Ranges:
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
         self._ranges = {value: range_of_data(baseline.ranges.get(value, REALS)) for value in baseline.batch}
-        self.shifted: set[Value] = set()  # each row has had its largest element taken from it, as in a softmax
-        self._holds_one: set[Value] = set()  # the exponential of such a row
+        # Each row has had its largest element taken from it, as in a softmax. With the number of such rows.
+        self.shifted: dict[Value, int] = {}
+        self._holds_one: dict[Value, int] = {}  # the exponential of such a value
         with np.errstate(all="ignore"):
             for op in baseline.ops:
                 if op.outputs and baseline.varies(result := op.outputs[0]) and result not in self._ranges:
@@ -97,8 +98,9 @@ class Ranges:
         if name in ("move", "where"):
             return _hull(given[name == "where" :])
         if name == "sum":
-            low = 1.0 if op.inputs[0] in self._holds_one else first.low
-            count = math.prod(op.operands[0].shape) / max(math.prod(op.outputs[0].shape), 1)
+            sums = max(math.prod(op.outputs[0].shape), 1)
+            low = 1.0 if self._holds_one.get(op.operands[0], 0) >= sums else first.low
+            count = math.prod(op.operands[0].shape) / sums
             return min(low, low * count), max(first.high, first.high * count)
         if name == "clamp":
             return self._clamped(op, given)
@@ -112,18 +114,19 @@ class Ranges:
 
     def _follow_softmax(self, op: Op) -> None:
         """Keep track of a softmax that is written out. Each row of its exponentials holds a 1, so no sum is 0."""
-        operand, result = op.inputs[0], op.outputs[0]
+        operand, result = op.operands[0], op.outputs[0]
         if op.name == "exp" and operand in self.shifted:
-            self._holds_one.add(result)
+            self._holds_one[result] = self.shifted[operand]
         for marked in (self.shifted, self._holds_one):
             if op.name in ("move", "cast") and operand in marked:
-                marked.add(result)
+                marked[result] = marked[operand]
 
     def _of_two(self, op: Op, left: Interval, right: Interval) -> tuple[float, float]:
         if op.name == "add":
             return left.low + right.low, left.high + right.high
-        if op.name == "sub" and _takes_away_the_largest(op):
-            self.shifted.add(op.outputs[0])
+        largest = nearest(op.inputs[1], ["max"], {"maximum", "where"})
+        if op.name == "sub" and largest and op.inputs[0] in largest.operands:
+            self.shifted[op.outputs[0]] = math.prod(largest.outputs[0].shape)
             return -math.inf, 0.0
         if op.name == "sub":
             return left.low - right.high, left.high - right.low
@@ -155,11 +158,6 @@ def _exponent_of_magnitude(op: Op, operand: Interval) -> float | None:
     if op.name == "pow" and isinstance(exponent := op.inputs[1], float):
         return exponent if operand.low >= 0 or exponent % 2 == 0 else None
     return (_POWERS_IF_POSITIVE if operand.low > 0 else _POWERS).get(op.name)
-
-
-def _takes_away_the_largest(op: Op) -> bool:
-    largest = nearest(op.inputs[1], ["max"], {"maximum", "where"})
-    return largest is not None and op.inputs[0] in largest.operands
 
 
 def _hull(parts: list[Interval]) -> Interval:

@@ -14,7 +14,7 @@ from whynan.analysis.numbers import is_float
 from whynan.analysis.runs import collect
 from whynan.causes import overflow
 from whynan.diagnosis import diagnose, remedies
-from whynan.hazards.baseline import FINITE, Baseline, fingerprint, severity
+from whynan.hazards.baseline import FINITE, Baseline, fingerprint, replacing, severity
 from whynan.hazards.batches import Batches, DataFacts
 from whynan.hazards.conditions import Measurement
 from whynan.hazards.perturbation import Perturbation
@@ -22,7 +22,7 @@ from whynan.hazards.ranges import Ranges
 from whynan.hazards.suspects import Risk, RiskyOp, find_suspects, site_of
 from whynan.hazards.weights import Weights
 from whynan.model.diagnosis import Diagnosis
-from whynan.model.finding import UNKNOWN, Finding, Hazard, Location, Witness
+from whynan.model.finding import UNKNOWN, Finding, Hazard, Witness
 from whynan.model.history import History
 from whynan.model.step import Changing
 from whynan.model.trace import ReplayError, Tensor, Value
@@ -45,7 +45,7 @@ class SearchTimedOut(Exception):
 class _Result:
     """What a cheap run of a changed step showed."""
 
-    births: list[tuple[Hashable, str, str]]  # the site, name and phase of each op that made a new non-finite value
+    births: set[Hashable]  # the site of each op that made a new non-finite value
     fails: bool  # a symptom is not finite, or the run broke off
     broke_off: bool = False  # as when a selection has another size than it had
 
@@ -67,7 +67,7 @@ class WitnessSearch:
         self.suspects = find_suspects(baseline, self._ranges)
         self._batches, self._weights = Batches(baseline, data), Weights(baseline)
         self.runs = 0
-        self.doubts: dict[Location | None, str] = {}  # when each of these places fails, if that is no hazard
+        self.doubts: dict[RiskyOp, str | None] = {}  # when each fails, where the data speaks against that
         self._results: dict[Hashable, _Result] = {}
 
     def prove(self, suspect: RiskyOp) -> Hazard | None:
@@ -75,7 +75,7 @@ class WitnessSearch:
         for change in self._changes(suspect):
             amounts = self._failing_amounts(change, suspect)
             if amounts and change.is_doubtful:
-                self.doubts[suspect.op.location] = f"{change.condition}, but no such sample was seen"
+                self.doubts[suspect] = change.condition
                 continue
             for amount in amounts:
                 if hazard := self._hazard(suspect, change, amount, is_last=amount == amounts[-1]):
@@ -84,7 +84,10 @@ class WitnessSearch:
 
     def _changes(self, suspect: RiskyOp) -> Iterator[Perturbation]:
         yield from self._batches.degenerate(suspect)
-        yield from self._weights.changes(suspect)
+        if suspect.risk in (Risk.EDGE, Risk.DEGENERATE) and not suspect.is_in_a_librarys_layer:
+            yield from self._batches.meetings(suspect, self._weights.parameters(suspect.operand))
+        if suspect.risk not in (Risk.NARROW, Risk.MASKED, Risk.MISSING):
+            yield from self._weights.changes(suspect)
         if suspect.risk in (Risk.EDGE, Risk.OVERFLOW, Risk.NARROW):
             yield from self._batches.outliers(suspect)
 
@@ -93,25 +96,30 @@ class WitnessSearch:
 
         A run that breaks off counts too, as the trace cannot follow a selection that changes its size.
         """
+
+        def fails_here(result: _Result) -> bool:
+            return result.fails and suspect.site in result.births
+
         for amount in change.amounts:
-            if change.reshapes:
+            if change.reshapes or (result := self._run(change.values(amount))).broke_off:
                 return [amount]
-            result = self._run(change.values(amount))
-            if result.broke_off and suspect.risk in (Risk.EMPTY, Risk.MISSING):
+            if not result.fails:
+                continue
+            if suspect.risk is Risk.MISSING:
                 return [amount]
-            births = [birth for birth in result.births if birth[0] == suspect.site or suspect.risk is Risk.MISSING]
-            if result.fails and births:
-                smallest = self._smallest(change, amount, births[0])
-                return sorted({amount, *(min(factor * smallest, amount) for factor in _FURTHER)})
+            # An earlier op may fail first at this amount, and hide that this one fails at a smaller one.
+            smallest = self._smallest(change, amount, fails_here if fails_here(result) else lambda one: one.fails)
+            amounts = sorted({amount, *(min(factor * smallest, amount) for factor in _FURTHER)})
+            if amounts := [one for one in amounts if fails_here(self._run(change.values(one)))]:
+                return amounts
         return []
 
-    def _smallest(self, change: Perturbation, high: float, birth: Hashable) -> float:
-        """Bisect for the smallest amount that still gives this birth."""
+    def _smallest(self, change: Perturbation, high: float, fails: Callable[[_Result], bool]) -> float:
+        """Bisect for the smallest amount that still fails."""
         low = change.least or high
-        while high > low * _PRECISION and time.monotonic() < self._deadline:
+        while high > low * _PRECISION:
             middle = math.sqrt(low * high)
-            result = self._run_anew(change.values(middle))
-            low, high = (low, middle) if result.fails and birth in result.births else (middle, high)
+            low, high = (low, middle) if fails(self._run(change.values(middle))) else (middle, high)
         return high
 
     def _run(self, values: dict[Value, Array]) -> _Result:
@@ -127,7 +135,7 @@ class WitnessSearch:
         """Run the step with these values, and note where it is worse than it was without them."""
         trace, before = self.baseline.trace, self.baseline.severities
         self.runs += 1
-        births: list[tuple[Hashable, str, str]] = []
+        births: set[Hashable] = set()
         worse: dict[Value, int] = {}
 
         def visit(value: Value, tensor: Tensor) -> Array | None:
@@ -136,7 +144,7 @@ class WitnessSearch:
             if is_float(value.dtype) and (level := severity(tensor)) > before.get(value, FINITE):
                 worse[value], op = level, value.producer
                 if op and all(worse.get(operand, FINITE) < level for operand in op.operands):
-                    births.append((site_of(op), op.name, op.phase))
+                    births.add(site_of(op))
             return None
 
         try:
@@ -183,5 +191,7 @@ class WitnessSearch:
         """Say how far the sound step is from the failing one, by the value that decides it."""
         measurement = Measurement(suspect, self.baseline, self._ranges)
         value = measurement.value
-        then = collect(self.baseline.trace, [value], lambda visited, _: values.get(visited))[value]
+        then = collect(self.baseline.trace, [value], replacing(values)).get(value)
+        if then is None:  # the run broke off before it
+            return "once a selection keeps other elements than it does now"
         return measurement.condition(self.baseline.array(value), then, finding.elements)

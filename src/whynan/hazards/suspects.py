@@ -33,6 +33,9 @@ class Risk(Enum):
     MISSING = auto()  # the program tests the data for NaN, so it expects some
 
 
+_RISKS = {"atan2": Risk.EDGE, "angle": Risk.EDGE, "weight_norm": Risk.DEGENERATE, "ctc_loss": Risk.DEGENERATE}
+
+
 @dataclass(eq=False)
 class RiskyOp:
     """An op that could fail, which the report calls a suspect. Only a witness makes it a hazard."""
@@ -44,6 +47,23 @@ class RiskyOp:
     @property
     def site(self) -> Hashable:
         return site_of(self.op)
+
+    @property
+    def nothing(self) -> float:
+        """The factor that leaves nothing of a value. An angle's kernel may guard against 0, but not against this."""
+        return 1e-21 if self.op.name in ("atan2", "angle") else 0.0
+
+    @property
+    def emptied(self) -> str:
+        return f"multiplied by {self.nothing}" if self.nothing else "set to 0"
+
+    @property
+    def is_in_a_librarys_layer(self) -> bool:
+        """Whether a library's module made the op. A function that only carries it out, such as `norm`, is no layer."""
+        op = self.op
+        if op.library is None or op.module is None:
+            return False
+        return not (op.library.function or "").endswith((op.name, *spec_for(op).synonyms))
 
 
 def site_of(op: Op) -> Hashable:
@@ -98,8 +118,8 @@ def _risk(op: Op, baseline: Baseline, ranges: Ranges, masked: set[Value]) -> tup
         and math.prod(first.shape) == baseline.size * math.prod(op.outputs[0].shape)
     ):
         return first, Risk.DEGENERATE
-    if spec.kind & (_OF_MATRICES | Kind.LENGTH) or op.name in ("atan2", "weight_norm", "ctc_loss"):
-        return first, Risk.DEGENERATE
+    if spec.kind & (_OF_MATRICES | Kind.LENGTH) or op.name in _RISKS:
+        return first, _RISKS.get(op.name, Risk.DEGENERATE)
     if Kind.NORMALIZATION in spec.kind and isinstance(eps := op.attrs.get("eps"), float) and not rounded(eps, dtype):
         return first, Risk.DEGENERATE
     if op.name not in ELEMENTWISE or not isinstance(operand := op.inputs[spec.operand], Value):
@@ -113,7 +133,8 @@ def _elementwise_risk(op: Op, reach: Interval) -> Risk | None:
     spec, dtype = spec_for(op), op.outputs[0].dtype
     if reach.low < spec.domain.low or reach.high > spec.domain.high:
         return Risk.EDGE
-    if any(map(reach.holds, (*spec.poles, *spec.singular))):
+    tiny = float(limits(dtype).smallest_normal)  # a back end may flush what is smaller to 0, and 1 / it can overflow
+    if any(reach.low - point < tiny > point - reach.high for point in (*spec.poles, *spec.singular)):
         return Risk.EDGE
     is_square = op.name == "mul" and op.inputs[0] is op.inputs[1]
     limit = (math.sqrt if is_square else spec.overflow or (lambda _: math.inf))(float(limits(dtype).max))

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from whynan.analysis.birth import place
-from whynan.analysis.graph import ancestors, nearest, unmoved
-from whynan.analysis.numbers import peak
-from whynan.causes import singular_gradient
-from whynan.hazards.baseline import Baseline, is_weight
-from whynan.hazards.perturbation import Perturbation, single
-from whynan.hazards.ranges import spec_for
+from whynan.analysis.graph import ancestors, makers, unmoved
+from whynan.analysis.numbers import is_float, peak
+from whynan.analysis.runs import collect
+from whynan.hazards.baseline import Baseline, is_weight, replacing
+from whynan.hazards.perturbation import TRAINED, Perturbation, scaled, shifted, single
 from whynan.hazards.suspects import Risk, RiskyOp
 from whynan.model.trace import Op, Value
-from whynan.ops.spec import SIGNED_UNIT
-from whynan.ops.vocabulary import LAYERS
+from whynan.ops.vocabulary import LAYERS, SELECTIONS
 
 if TYPE_CHECKING:
-    pass
+    from whynan.model.trace import Array
 
 _LARGEST_ACTIVATION = 250.0
 _LARGEST_IN_FLOAT64 = 1600.0  # as its exponentials reach about seven times as far
 _PARAMETER_MOVES = 3.0  # how far a weight that is in no layer can go, in its own size or in units
 _MAX_LAYERS = _MAX_PARAMETERS = 3
-_TRAINED = 2.0  # the distance of a state that training aims at: further than an odd batch, which takes only chance
+_SWITCHED_OFF = "once training leaves nothing here, as when all units are off or an expert gets no token"
+_SWITCHES = SELECTIONS - {"index", "max", "min"} | {"abs"}
 
 
 @dataclass
@@ -34,8 +35,7 @@ class _Layer:
     """A matrix product, convolution or look-up with its weights. `output` has the bias in it."""
 
     op: Op
-    matrix: Value
-    bias: Value | None
+    weights: list[Value]  # the matrix, and then the bias if there is one
     output: Value
 
 
@@ -47,30 +47,54 @@ class Weights:
 
     def changes(self, suspect: RiskyOp) -> Iterator[Perturbation]:
         """The changes that could bring the op's operand to where it fails, the likeliest first."""
-        if suspect.risk not in (Risk.EDGE, Risk.OVERFLOW, Risk.EMPTY, Risk.DEGENERATE):
-            return
-        layers, parameters = self._behind(suspect.operand)
-        has_singular_gradient = suspect.risk is Risk.DEGENERATE or spec_for(suspect.op).singular
-        if has_singular_gradient and suspect.operand not in self._baseline.from_batch:
-            yield from (self._pruned(weight) for weight in parameters if len(weight.shape) > 1)
-        if suspect.risk is Risk.DEGENERATE:
+        baseline = self._baseline
+        layers, parameters, can_switch_off = self._behind(suspect.operand)
+        is_a_penalty = suspect.operand not in baseline.from_batch and not suspect.is_in_a_librarys_layer
+        if is_a_penalty and any(len(weight.shape) > 1 for weight in parameters):
+            pruned = {weight: baseline.array(weight) * (1 - _first_unit(weight)) for weight in parameters}
+            name = self._name(*parameters)
+            condition = f"once a row or a column of {name} is all 0, as pruning or a sparsity penalty leaves it"
+            yield single(pruned, f"the first row and column of {name} set to 0", condition, TRAINED)
+        if suspect.risk is Risk.DEGENERATE and not can_switch_off:
             return
         for layer in layers:
-            if self._baseline.peak(layer.output):
-                yield self._grown(layer)
-            if layer.bias:
-                size = self._baseline.peak(layer.output) or 1.0
-                yield from self._shifts(layer.bias, _name(layer.bias, layer.op, True), (_largest(layer.output),), size)
-        for layer, weight in itertools.product(layers, parameters) if _takes_a_cosine(suspect) else ():
-            if len(weight.shape) == len(layer.output.shape) == 2 and layer.output.shape[1] in weight.shape:
-                yield self._aligned(weight, layer)
+            yield from self._moves(layer)
         for weight in parameters:
-            size = peak(self._baseline.array(weight)) or 1.0
+            size = peak(baseline.array(weight)) or 1.0
             most = _PARAMETER_MOVES * max(size, 1.0)
-            yield from self._shifts(weight, self._parameter_name(weight), (most / 10, most), size)
+            yield from shifted(baseline, weight, self._name(weight), (most / 10, most), size)
+        for weights in filter(None, [parameters, *(layer.weights for layer in layers)]) if can_switch_off else ():
+            zeros = {weight: baseline.array(weight) * suspect.nothing for weight in weights}
+            yield single(zeros, f"{self._name(*weights)} {suspect.emptied}", _SWITCHED_OFF, TRAINED)
 
-    def _behind(self, operand: Value) -> tuple[list[_Layer], list[Value]]:
-        """The nearest layers, and the other weights between them and the operand."""
+    def parameters(self, operand: Value) -> dict[Value, str]:
+        """The weights between the nearest layers and the operand, with their names."""
+        return {weight: self._name(weight) for weight in self._behind(operand)[1]}
+
+    def _moves(self, layer: _Layer) -> Iterator[Perturbation]:
+        """Take a layer's output as far as training plausibly can: outwards, then down and up, then one unit alone.
+
+        The output is linear in the weights, so one run measures its slope in a direction, and that gives the amount.
+        A fifth of it is tried first, as a gradient can fail near a point and be guarded at the point itself.
+        """
+        baseline, output = self._baseline, layer.output
+        size = baseline.peak(output) or 1.0
+        most = _LARGEST_IN_FLOAT64 if output.dtype == "float64" else _LARGEST_ACTIVATION
+        yield scaled(baseline, layer.weights, self._name(*layer.weights), max(most / size, 2.0))
+        weight = layer.weights[-1]  # the bias, if there is one
+        name, array = self._name(weight), baseline.array(weight)
+        unit = f"the first {'row and column' if len(weight.shape) > 1 else 'element'} of {name}"
+        for words, part in ((name, np.ones(weight.shape)), (unit, _first_unit(weight))):
+            moved = collect(baseline.trace, [output], replacing({weight: array + part}))
+            if slope := peak(moved.get(output, math.nan) - baseline.array(output)):
+                yield from shifted(baseline, weight, words, (most / slope / 5, most / slope), size / slope, part)
+
+    def _behind(self, operand: Value) -> tuple[list[_Layer], list[Value], bool]:
+        """The nearest layers, and the other weights between them and the operand.
+
+        The flag says whether an op between them has a corner, as a ReLU, `abs` or a router has. Only behind such an op
+        is an exact 0 more than a coincidence.
+        """
         layers: dict[Op, _Layer] = {}
 
         def through(value: Value) -> bool:
@@ -80,9 +104,10 @@ class Weights:
             return value in self._baseline.from_weights
 
         met = list(ancestors([operand], through)) if through(operand) else []
-        biases = {layer.bias for layer in layers.values()}
-        parameters = [value for value in met if is_weight(value) and value not in biases]
-        return list(layers.values())[:_MAX_LAYERS], parameters[:_MAX_PARAMETERS]
+        in_layers = {weight for layer in layers.values() for weight in layer.weights}
+        parameters = [value for value in met if is_weight(value) and value not in in_layers]
+        selects = any(op.name in _SWITCHES or not is_float(op.outputs[-1].dtype) for op in makers(met))
+        return list(layers.values())[:_MAX_LAYERS], parameters[:_MAX_PARAMETERS], selects
 
     def _as_layer(self, op: Op) -> _Layer | None:
         """The layer that this op is, if it has weights. Its bias may be added by the next op."""
@@ -91,61 +116,13 @@ class Weights:
         weights = _weights_of(op)
         if not weights or (len(weights[-1].shape) < 2 and op.name == "index"):
             return None
-        matrix, output = weights[-1], op.outputs[0]
-        if len(weights) > 1:
-            return _Layer(op, matrix, weights[0] if len(weights[0].shape) == 1 else None, output)
-        for adding in self._baseline.readers.of(output):
-            if adding.name == "add" and (biases := _weights_of(adding)):
-                return _Layer(op, matrix, biases[0], adding.outputs[0])
-        return _Layer(op, matrix, None, output)
+        for adding in self._baseline.readers.of(op.outputs[0]):
+            if len(weights) == 1 and adding.name == "add" and (biases := _weights_of(adding)):
+                return _Layer(op, [*weights, biases[0]], adding.outputs[0])
+        return _Layer(op, weights[::-1], op.outputs[0])
 
-    def _grown(self, layer: _Layer) -> Perturbation:
-        """Scale a layer's weights until its output is as large as training can plausibly make it."""
-        weights = list(filter(None, (layer.matrix, layer.bias)))
-        names = " and ".join(_name(weight, layer.op, weight is layer.bias) for weight in weights)
-
-        return Perturbation(
-            lambda factor: {weight: self._baseline.array(weight) * factor for weight in weights},
-            lambda factor: f"{names} multiplied by {factor:.3g}",
-            amounts=(max(_largest(layer.output) / self._baseline.peak(layer.output), 2.0),),
-            least=1.0,
-        )
-
-    def _shifts(self, weight: Value, name: str, amounts: tuple[float, ...], size: float) -> Iterator[Perturbation]:
-        """Move a weight down, and then up. `size` is what the amounts are measured against."""
-
-        def shift(sign: int, verb: str) -> Perturbation:
-            return Perturbation(
-                lambda amount: {weight: self._baseline.array(weight) + sign * amount},
-                lambda amount: f"{name} {verb} by {amount:.3g}",
-                amounts=amounts,
-                least=min(size, *amounts) / 100,
-                distance=lambda amount: 1 + amount / size,
-            )
-
-        yield shift(-1, "lowered")
-        yield shift(1, "raised")
-
-    def _parameter_name(self, weight: Value) -> str:
-        """What to call a weight that is in no layer."""
-        return _name(weight, self._baseline.readers.of(weight)[0])
-
-    def _aligned(self, weight: Value, layer: _Layer) -> Perturbation:
-        centres, features = self._baseline.array(weight).copy(), self._baseline.array(layer.output)
-        rows = centres if centres.shape[1] == features.shape[1] else centres.T
-        rows[: len(features)] = features[: len(rows)]
-        name = self._parameter_name(weight)
-        words = f"{name} set to the results of the {layer.op.name}{place(layer.op)}"
-        condition = f"once a sample's features point the same way as their vector in {name}"
-        return single({weight: centres}, words, condition, _TRAINED)
-
-    def _pruned(self, weight: Value) -> Perturbation:
-        array = self._baseline.array(weight).copy()
-        array[0] = array[:, 0] = 0
-        name = self._parameter_name(weight)
-        condition = f"once a row or a column of {name} is all 0, as pruning or a sparsity penalty leaves it"
-        words = f"the first row and column of {name} set to 0"
-        return single({weight: array}, words, condition, _TRAINED, cause=singular_gradient.CAUSE)
+    def _name(self, *weights: Value) -> str:
+        return " and ".join(name_of(weight, self._baseline) for weight in weights)
 
 
 def _weights_of(op: Op) -> list[Value]:
@@ -154,17 +131,15 @@ def _weights_of(op: Op) -> list[Value]:
     return sorted(filter(is_weight, originals), key=lambda weight: len(weight.shape))
 
 
-def _takes_a_cosine(suspect: RiskyOp) -> bool:
-    """As `acos(c)` and `sqrt(1 - c ** 2)` do."""
-    difference = nearest(suspect.operand, ["sub"], {"clamp", "maximum", "minimum", "relu"})
-    return spec_for(suspect.op).domain == SIGNED_UNIT or (difference is not None and difference.inputs[0] == 1.0)
+def _first_unit(weight: Value) -> Array:
+    """1 in the first row and column, and 0 elsewhere. That holds one unit, whichever axis the units lie along."""
+    part = np.zeros(weight.shape)
+    rows = np.atleast_1d(part)
+    rows[0] = rows[..., 0] = 1
+    return part
 
 
-def _largest(output: Value) -> float:
-    return _LARGEST_IN_FLOAT64 if output.dtype == "float64" else _LARGEST_ACTIVATION
-
-
-def _name(weight: Value, reader: Op, is_bias: bool = False) -> str:
+def name_of(weight: Value, baseline: Baseline) -> str:
     if weight.source and weight.source.name:
         return f"`{weight.source.name}`"
-    return f"the {'bias' if is_bias else 'weight'} of the {reader.name}{place(reader)}"
+    return f"the weight of shape {weight.shape}{place(baseline.readers.of(weight)[0])}"

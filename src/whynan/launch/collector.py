@@ -69,6 +69,8 @@ class Collector:
         self._printer.close(report)
         if report.ends_in_failure:
             return FOUND
+        if status >= 0 and report.coverage and not _has_looked(report, report.coverage):
+            return _NOT_WATCHED
         return _NOT_WATCHED if strict and (report.unwatched or not (report.watched or status)) else status
 
     def poll(self) -> None:
@@ -107,6 +109,12 @@ class Collector:
             save_report(report, self._json_path, self._html_path)
         except InputError as error:
             report.warnings.append(str(error))
+
+
+def _has_looked(report: Report, coverage: Coverage) -> bool:
+    """Whether a check has searched a step, and nothing in whynan has failed."""
+    has_failed = any(warning.startswith("whynan failed") for warning in report.warnings)
+    return bool(coverage.steps) and not (has_failed or report.unwatched)
 
 
 def _describe_signal(number: int) -> str:

@@ -53,8 +53,11 @@ def _merge_hazards(hazards: list[Hazard]) -> list[Hazard]:
 def _merge_coverage(parts: list[Coverage]) -> Coverage | None:
     if not parts:
         return None
-    gaps, notes = ([*dict.fromkeys(t for part in parts for t in getattr(part, name))] for name in ("gaps", "notes"))
-    return dataclasses.replace(max(parts, key=lambda part: part.ops), gaps=gaps, notes=notes)
+    texts: dict[str, Any] = {
+        name: [*dict.fromkeys(text for part in parts for text in getattr(part, name))]
+        for name in ("gaps", "notes", "unproven")
+    }
+    return dataclasses.replace(max(parts, key=lambda part: part.ops), **texts)
 
 
 def _merge_alerts(alerts: list[Alert]) -> list[Alert]:

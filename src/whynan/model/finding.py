@@ -216,9 +216,11 @@ class Coverage:
     suspects: int = 0
     runs: int = 0  # of a changed step
     records: int = 0  # of the dataset, that were read
+    all_records: int | None = None  # of the dataset, where it has a length
     tensors: int = 0  # of a checkpoint, that were read
     gaps: list[str] = field(default_factory=list)  # what it did not cover
     notes: list[str] = field(default_factory=list)  # what looks wrong, but made no step fail
+    unproven: list[str] = field(default_factory=list)  # each suspect that has no witness, and why
 
 
 @dataclass

@@ -40,7 +40,7 @@ class Options:
     max_steps: int = 0  # under `whynan rerun` and `fix --test`, the program is ended after this many updates
     check_steps: int = 0  # under `whynan check`, how many steps to examine before the program is ended
     search_seconds: float = 60
-    data_seconds: float = 10
+    data_seconds: float = 120
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
 from types import CodeType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from whynan.model.diagnosis import Diagnosis
 from whynan.model.finding import UNKNOWN, Finding, Location
@@ -23,14 +24,32 @@ Changing = Callable[[Trace, dict[Value, Any]], AbstractContextManager[Trace]]
 Part = Literal["loss", "gradients", "new state"]
 
 
+class Loaded(NamedTuple):
+    """A batch that a data loader has handed out, and the means to make others like it."""
+
+    batch: Any
+    size: int
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    is_indexed: bool
+    is_dropping: bool  # the loader leaves out a last batch that is short
+
+
 class SoundSteps(Protocol):
     """Takes the steps that came out finite, under `whynan check`."""
+
+    loaded: deque[Loaded]  # adapters put each new batch at its left
+    # A computation that is no training step. It is searched at the end, unless the steps had a backward pass.
+    fallback: tuple[Callable[[], Trace], Changing] | None
 
     def offer(self, build: Callable[[], Trace], changing: Changing) -> None:
         """`build` gives the step's trace, with the weights as they were before its update. It is called at once."""
 
     def step_done(self) -> None:
         """Ends the program once it has made enough steps."""
+
+    def finish(self) -> None:
+        """The program has ended by itself."""
 
 
 @dataclass(frozen=True)

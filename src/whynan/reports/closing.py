@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whynan.model.finding import Finding, Report
+from whynan.model.finding import Coverage, Finding, Report
 from whynan.model.framework import FRAMEWORKS
 from whynan.reports.records import list_indices
 from whynan.reports.text import printable
@@ -41,21 +41,33 @@ def _of_a_check(report: Report) -> Iterator[str]:
     if coverage is None:
         return
     yield from coverage.notes
+    for suspect in coverage.unproven:
+        yield f"no witness for {suspect}"
+    yield from _outcome(report, coverage)
+    if coverage.steps and not report.steps:
+        yield "not covered: training, as the program made no update. Its first results were searched as one step"
+    for gap in coverage.gaps:
+        yield f"not covered: {gap}"
+    if coverage.steps and not report.ends_in_failure:
+        yield "this is no proof that the run will stay finite: only some changes were tried, and only on these steps"
+
+
+def _outcome(report: Report, coverage: Coverage) -> Iterator[str]:
+    """What a check found, and in how much."""
     found = _count(len(report.hazards), "hazard") if report.hazards else "no hazard"
     if coverage.steps:
         work = f"{_count(coverage.ops, 'op')} in a step, {_count(coverage.suspects, 'suspect')}"
-        read = f", {_count(coverage.records, 'record')} read" if coverage.records else ""
-        yield f"{found} found in {_count(report.steps, 'step')}: {work}, {_count(coverage.runs, 'change')} tried{read}"
+        total = f" of {coverage.all_records}" if coverage.all_records else ""
+        read = f", {coverage.records}{total} records read" if coverage.records or total else ""
+        steps = _count(report.steps or 1, "step")
+        yield f"{found} found in {steps}: {work}, {_count(coverage.runs, 'change')} tried{read}"
     elif coverage.tensors and coverage.gaps and not report.hazards:
         yield f"the check is incomplete: {_count(coverage.tensors, 'tensor')} read and sound, and the rest unknown"
     elif coverage.tensors:
         yield f"{found} found in {_count(coverage.tensors, 'tensor')}"
     elif not report.stopped:
-        yield "no step was searched for hazards"
-    for gap in coverage.gaps:
-        yield f"not covered: {gap}"
-    if coverage.steps and not report.ends_in_failure:
-        yield "this is no proof that the run will stay finite: only some changes were tried, and only on these steps"
+        reason = ", as whynan saw the program make none" if report.watched and not report.steps else ""
+        yield f"no step was searched for hazards{reason}"
 
 
 def in_brief(finding: Finding) -> str:

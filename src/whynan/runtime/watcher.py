@@ -54,6 +54,8 @@ class Watcher:
                         adapter.finish(error)
             with self.session.guard("checking the end of the run"):
                 self.session.events.end()
+                if self.session.checker and error is None:
+                    self.session.checker.finish()
         self.session.flush()
 
     def remove(self) -> None:

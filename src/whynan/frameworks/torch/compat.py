@@ -270,6 +270,11 @@ def dataset_of(iterator: Any) -> Any:
     return iterator._dataset
 
 
+def how_it_loads(iterator: Any) -> tuple[Any, Any, bool, bool]:
+    """The dataset, the collator, whether the dataset has keys, and whether a short last batch is left out."""
+    return iterator._dataset, iterator._collate_fn, not iterator._dataset_kind, iterator._drop_last
+
+
 def batches_asked_for(iterator: Any) -> int:
     """How many came before the one whose keys are being drawn. Workers run ahead of the program."""
     return getattr(iterator, "_send_idx", iterator._num_yielded)

@@ -271,6 +271,11 @@ class Monitor:
             self.losses.check_pending(recorder)
             self.evaluation.check_last_test(recorder.tape)
             self.evaluation.check_leftovers(recorder.tape)
+        if self.session.checker and recorder.tape.calls and not self.session.steps:
+            from whynan.frameworks.torch.replay.changed import changed, first_results
+
+            self.steps.announce()
+            self.session.checker.fallback = lambda: first_results(self.steps.record(recorder.tape).failure), changed
 
     def _explain(self, recorder: Recorder, error: BaseException) -> None:
         """Report the error that the program ends on, if a replay shows a non-finite value behind it."""

@@ -14,6 +14,7 @@ from whynan.frameworks.tensorflow.detect.steps import Confirm, Steps
 from whynan.frameworks.tensorflow.record import graphs
 from whynan.frameworks.tensorflow.record.checks import GraphChecks
 from whynan.frameworks.tensorflow.record.recording import Recording
+from whynan.frameworks.tensorflow.replay.trace import changed
 from whynan.model.trace import SymptomKind
 
 
@@ -47,6 +48,10 @@ def review(
         steps.report(steps.session.events.value_read, steps.describe(_SYMPTOMS[failed.kind], recording, confirm))
     elif results:
         steps.live = None
+        if (checker := steps.session.checker) and not checker.fallback:
+            recording = replace(recording_of(results[0]), subject="a result")
+            recording.keep_variables()
+            checker.fallback = steps.sound_trace(recording, 0, exact=False), changed
     return failed
 
 

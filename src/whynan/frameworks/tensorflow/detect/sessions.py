@@ -22,8 +22,10 @@ from whynan.frameworks.tensorflow.record import checks, gradients, graphs, sites
 from whynan.frameworks.tensorflow.record.checks import GraphChecks
 from whynan.frameworks.tensorflow.record.recording import Record, Recording, SessionRun
 from whynan.frameworks.tensorflow.record.variables import Variable
+from whynan.model.trace import SymptomKind
 from whynan.runtime.adapter import Adapter
 
+_LOSS: SymptomKind = "loss"
 _MAX_PLANS = 256
 _GROUP_BYTES = 2**24
 _ASSIGNS = ("Assign", "AssignVariableOp")
@@ -135,6 +137,8 @@ class _WatchedSession:
         fed = {reference.deref().name: value for reference, value in feeds.items()}
         kept = {tensor.name: fetched.get(tensor.name) for tensor in plan.checks.unrepeatable}
         marked = {result.key: result.checked_as} if result else plan.checks.symptoms
+        if self._updates.session.checker and not marked:  # an update by hand has no loss that is known as one
+            marked = dict.fromkeys(plan.checks.smooth.values(), _LOSS)
         run = SessionRun(plan.ops[0].graph, plan.ops, fed, plan.variables, sites.here(), kept, marked)
         applies = plan.written and not plan.checks.differentiates
         return Recording([self._unapplied, run] if self._unapplied and applies else [run], dict(before))

@@ -19,7 +19,7 @@ _SUMS = ("Add", "AddV2", "Sub")
 def fold(op_type: str, inputs: list[Any], site: OpSite, notes: list[str]) -> Slot | None:
     """Give the sum without the epsilon, if the op adds one to a sum whose own number is too large to change by it.
 
-    A note is added only where the epsilon would have mattered, which is where the sum came to 0.
+    The notes on sums that came to 0 go first, as there the epsilon would have mattered.
     """
     if op_type not in _SUMS or not all(isinstance(item, Slot) for item in inputs):
         return None
@@ -29,8 +29,8 @@ def fold(op_type: str, inputs: list[Any], site: OpSite, notes: list[str]) -> Slo
     epsilon = kernels.as_array(small.tensor)
     for constant in (kernels.as_array(slot.tensor) for slot in inner.node.inputs if names.is_number(slot)):
         if epsilon and constant + epsilon == constant == constant - epsilon:
-            if not kernels.as_array(inner.tensor).all():
-                notes.append(_note(float(epsilon), float(constant), inner.tensor.dtype.name, site.location))
+            position = len(notes) if kernels.as_array(inner.tensor).all() else 0
+            notes.insert(position, _note(float(epsilon), float(constant), inner.tensor.dtype.name, site.location))
             return inner
     return None
 
@@ -39,5 +39,5 @@ def _note(epsilon: float, constant: float, dtype: str, location: Location | None
     where = f" on line {location.line}" if location else ""
     return (
         f"TensorFlow's graph optimizer removed the epsilon{where}: it adds the constants first, and {constant:g} + "
-        f"{epsilon:g} is exactly {constant:g} in {dtype}. Run eagerly, the step is finite."
+        f"{epsilon:g} is exactly {constant:g} in {dtype}. Run eagerly, the sum keeps it."
     )

@@ -149,12 +149,15 @@ def build_sound(recording: Recording, step: int, framework: str, exact: bool = T
     """The trace of a step that came out finite.
 
     `whynan check` needs no `exact` one: other random numbers do, or a loop's first update with its dataset read again.
+    It gets the sums as the graph optimizer leaves them.
     """
     with unobserved():
-        unroller = Unroller(recording, may_read=not exact, first_update=not exact)
+        unroller = Unroller(recording, may_read=not exact, folds_constants=not exact, first_update=not exact)
         if exact and unroller.interpreter.redrew:
             raise ReplayError("it was not recorded in full")
-        return _lower(unroller, unroller.marked, step, framework)
+        trace = _lower(unroller, unroller.marked or unroller.candidates, step, framework)
+    trace.notes += unroller.interpreter.folded
+    return trace
 
 
 def _unroll(recording: Recording, may_read: bool, folds_constants: bool = False) -> Unroller:

@@ -72,8 +72,7 @@ class FailedUpdates:
         from whynan.frameworks.torch.replay.changed import changed
 
         if checker := self._session.checker:
-            step = self.record(check)
-            checker.offer(lambda: step.failure.trace(), lambda trace, values: changed(step.failure, trace, values))
+            checker.offer(lambda: self.record(check).failure.trace(), changed)
 
     def before_update(
         self, check: Check, optimizer: Optimizer | None, weights: WeightState = WeightState.INTACT, scaled: bool = False

@@ -22,6 +22,7 @@ from torch.compiler import is_dynamo_compiling
 
 from whynan.frameworks.torch import compat
 from whynan.model.history import Change
+from whynan.model.step import Loaded
 from whynan.records import objects
 from whynan.runtime.adapter import Adapter
 from whynan.runtime.session import Session
@@ -139,6 +140,8 @@ class Loaders:
         if current is None or number is None or number not in current.waiting:
             return
         keys, leaves = current.waiting.pop(number), list(map(weakref.ref, _leaves(batch)))
+        if self._session.checker and type(keys) is list:
+            self._session.checker.loaded.appendleft(Loaded(batch, len(keys), *compat.how_it_loads(iterator)))
         step = self._session.steps
         if self.recent and self.recent[-1].step == step and torch.is_grad_enabled():  # a step of several batches
             _mark(self.recent[-1])

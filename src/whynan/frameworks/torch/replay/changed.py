@@ -15,15 +15,25 @@ from whynan.analysis.graph import role_of
 from whynan.analysis.runs import collect
 from whynan.frameworks.torch import compat
 from whynan.frameworks.torch.record import kinds
-from whynan.frameworks.torch.record.tape import Call
+from whynan.frameworks.torch.record.sites import locations
+from whynan.frameworks.torch.record.tape import Call, Mark, made_in
 from whynan.frameworks.torch.replay.failure import Failure
 from whynan.frameworks.torch.replay.modes import plain_pytorch
 from whynan.frameworks.torch.replay.player import Replay
 from whynan.frameworks.torch.replay.program import Ref
 from whynan.frameworks.torch.replay.sandbox import Sandbox
 from whynan.frameworks.torch.replay.trace import ProgramTrace, overwrite
-from whynan.frameworks.torch.tensors import in_memory, is_finite, is_readable, map_nested, to_numpy
-from whynan.model.trace import Trace, Value
+from whynan.frameworks.torch.tensors import (
+    in_memory,
+    is_finite,
+    is_float,
+    is_readable,
+    is_trainable,
+    map_nested,
+    to_numpy,
+)
+from whynan.model.trace import ReplayError, Trace, Value
+from whynan.records import objects
 
 if TYPE_CHECKING:
     from whynan.model.trace import Array
@@ -32,10 +42,10 @@ _Edit = tuple[Ref, "Array", "Array"]  # a view, what it held, and what it is to 
 
 
 @contextlib.contextmanager
-def changed(failure: Failure, trace: Trace, values: dict[Value, Array]) -> Iterator[Trace]:
+def changed(trace: Trace, values: dict[Value, Array]) -> Iterator[Trace]:
     """The program's own tensors hold the new contents until the block ends."""
     assert isinstance(trace, ProgramTrace)
-    old = collect(trace, values)
+    failure, old = trace.failure, collect(trace, values)
     edits = {value: (trace.lowering.refs[value], old[value], new) for value, new in values.items()}
     of_batch = [edit for value, edit in edits.items() if role_of(value) != "weight"]
     makers = _makers(failure.replay, of_batch) if of_batch else set()
@@ -55,6 +65,37 @@ def changed(failure: Failure, trace: Trace, values: dict[Value, Array]) -> Itera
             marks = [("exception", packed, None) for packed in given_to_error]
             failure = _with_edits(failure, makers, of_batch, marks=marks, weights=[], written=[])
         yield failure.trace()
+
+
+def first_results(failure: Failure) -> Trace:
+    """The trace of a program that makes no update, such as a unit test of a loss.
+
+    Its symptoms are the finite results that nothing is computed from. It ends where a line gives its second one.
+    """
+    if any(objects.is_a(thing, torch.optim.Optimizer) for _, thing in objects.variables()):
+        raise ReplayError("the program has an optimizer, and made no update with it")
+    results: dict[int, int] = {}  # the position of the call that made each, by the id of its `Made`
+
+    def look(position: int, call: Call, arguments: Any, result: Any) -> None:
+        if is_readable(result) and is_float(result) and call.outputs and not call.kind & (kinds.VIEW | kinds.RANDOM):
+            for made in made_in([call.args, call.kwargs]):
+                results.pop(id(made), None)
+            if is_finite(result):
+                results[id(call.outputs)] = position
+
+    failure.replay.look_at_forward_pass(look)
+    tape, lines = failure.tape, dict[object, Call]()
+    for position in results.values():
+        call = failure.replay.calls[position]
+        if lines.setdefault(locations(call.site)[0], call) is not call:
+            tape.calls = failure.replay.calls[:position]
+            break
+    marks: list[Mark] = [("loss", call.outputs, "a result") for call in lines.values()]
+    weights = [tensor for tensor in tape.outside_tensors() if is_trainable(tensor) and tape.has_backward()]
+    trace = dataclasses.replace(failure, marks=marks, weights=weights).trace()
+    for given in () if tape.roots else trace.program.inputs.values():
+        given.source.role = "data"  # with no model, a tensor that has a gradient stands for a model's output
+    return trace
 
 
 def _with_edits(failure: Failure, makers: set[int], edits: list[_Edit], **symptoms: Any) -> Failure:
@@ -124,12 +165,12 @@ def _views_in(result: Any, edits: list[_Edit]) -> list[tuple[torch.Tensor, Array
     """The views of a result's tensors that hold an edit's old contents, each with the new ones."""
     found = []
     for tensor in in_memory(result):
-        if tensor.requires_grad:
+        if tensor.grad_fn is not None:
             continue
         for ref, before, after in edits:
             is_inside = tensor.untyped_storage().nbytes() >= ref.byte_range[1]
             if ref.stride is not None and tensor.dtype == ref.dtype and is_inside:
-                view = tensor.as_strided(ref.shape, ref.stride, ref.offset)
+                view = tensor.detach().as_strided(ref.shape, ref.stride, ref.offset)
                 if to_numpy(view).tobytes() == before.tobytes():
                     found.append((view, after))
     return found
