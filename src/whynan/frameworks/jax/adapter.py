@@ -20,6 +20,7 @@ from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.jax.record.origins import Origins
 from whynan.frameworks.jax.record.plan import plan_program
 from whynan.frameworks.jax.record.recorder import Recorder
+from whynan.frameworks.jax.replay.trace import drop_repeated_samples
 from whynan.frameworks.jax.tape import Tape
 from whynan.model.framework import JAX
 from whynan.runtime.adapter import Adapter
@@ -44,6 +45,7 @@ class JaxAdapter(Adapter):
         self.reviewing = threading.RLock()  # the threads share the origins and the weights
         self._threads: dict[threading.Thread, _ThreadWatch] = {}
         self.on_remove(self._drop_pending)
+        session.diagnoser.annotators.append(drop_repeated_samples)
 
     def before_donation(self, program: Program, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
         return None if self._session.busy else self._this_thread().before_donation(program, inputs, donated)
@@ -90,6 +92,8 @@ class _ThreadWatch:
         self.recorder = Recorder(self._review, self._flush)
         self._has_seen_gradient = False
         self._reads_at_once = session.mends_steps or session.alerts.drops_spikes
+        if jax.process_count() > 1:  # a call has begun, so asking starts no back end
+            session.rank = jax.process_index()
 
     def before_donation(self, program: Program, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
         """Copy the arrays that a call is about to consume. Settling what is pending first frees the last copy."""
@@ -209,5 +213,5 @@ class _ThreadWatch:
         if undone and not undone.isdisjoint(map(id, inputs)):
             with self._session.guard("repeating a call after a skipped step"):
                 for array, repeated in zip(outputs, compat.call_again(program, inputs), strict=True):
-                    compat.replace_contents(array, repeated)
+                    compat.replace_contents(array, arrays.to_numpy(repeated))
         undone.clear()

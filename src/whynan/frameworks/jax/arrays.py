@@ -1,4 +1,8 @@
-"""Looking at JAX arrays from the host."""
+"""Looking at JAX arrays from the host.
+
+Of an array that spans processes, only this process's part is ever read. To ask for more would take a collective, which
+the other processes do not expect.
+"""
 
 from __future__ import annotations
 
@@ -28,29 +32,41 @@ def _is_key_dtype(dtype: Any) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
 
 
+def spans_processes(array: Any) -> bool:
+    return not getattr(array, "is_fully_addressable", True)
+
+
 def to_numpy(array: Any) -> Any:
-    return np.asarray(jax.random.key_data(array) if is_key(array) else array)
+    """The values that this process holds, laid out as `jax.make_array_from_process_local_data` takes them."""
+    array = jax.random.key_data(array) if is_key(array) else array
+    if not spans_processes(array):
+        return np.asarray(array)
+    parts = _own_parts(array)
+
+    def block(corner: tuple[int, ...]) -> Any:
+        if corner in parts:
+            return np.asarray(parts[corner])
+        return [block((*corner, start)) for start in sorted({other[len(corner)] for other in parts})]
+
+    return np.block(block(()))
 
 
-def copy_to_host(arrays: list[Any]) -> list[Any]:
-    """On a CPU, what comes to the host is only a view."""
-    views = map(np.asarray, arrays) if _only_one_cpu() else jax.device_get(arrays)
-    return [view if view.flags.owndata else view.copy() for view in views]
+def _own_parts(array: Any) -> dict[tuple[int, ...], Any]:
+    """This process's different shards, by where each begins."""
+    return {tuple(axis.start or 0 for axis in shard.index): shard.data for shard in array.addressable_shards}
 
 
 def is_finite(array: Any) -> bool:
-    return not is_float(array.dtype) or bool(np.isfinite(np.asarray(array)).all())
+    return not is_float(array.dtype) or bool(np.isfinite(to_numpy(array)).all())
 
 
 def has_nan(array: Any) -> bool:
-    return is_float(array.dtype) and bool(np.isnan(np.asarray(array)).any())
+    return is_float(array.dtype) and bool(np.isnan(to_numpy(array)).any())
 
 
 def is_spoiled(weight: Any) -> bool:
     """Whether a weight is known to hold NaN or +inf. Log-probabilities may be trained at -inf."""
-    if is_gone(weight) or not getattr(weight, "is_fully_addressable", True):
-        return False
-    return not (np.asarray(weight) < math.inf).all()
+    return not (is_gone(weight) or (to_numpy(weight) < math.inf).all())
 
 
 def is_gone(array: Any) -> bool:
@@ -62,7 +78,7 @@ def looks_deliberate(array: Any) -> bool:
     """Whether the infinities in an array are those of a mask, of log-probabilities, or of a best score so far."""
     if is_finite(array) or has_nan(array):
         return False
-    values = np.asarray(array).astype(np.float64)
+    values = to_numpy(array).astype(np.float64)
     return bool((values <= 0).all() or not values[np.isfinite(values)].any())
 
 
@@ -72,7 +88,7 @@ def on_one_device(value: Any, aval: Any) -> Any:
         return jax.random.wrap_key_data(to_numpy(value), impl=jax.random.key_impl(value))
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, aval.dtype)
-    return np.asarray(value).astype(aval.dtype, copy=False)
+    return to_numpy(value).astype(aval.dtype, copy=False)
 
 
 class Measurement:
@@ -84,13 +100,16 @@ class Measurement:
 
     def __init__(self, arrays: Sequence[Any]) -> None:
         self._arrays = arrays
-        self._parts: list[tuple[list[int], Any]] = []
-        if not (_only_one_cpu() or all(_is_on_host(array) for array in arrays)):
-            groups: dict[Any, list[int]] = {}
+        self._parts: list[tuple[Sequence[int], Any]] = []
+        if not _only_one_cpu():
+            groups: dict[Any, list[tuple[int, Any]]] = {}
             for index, array in enumerate(arrays):
-                groups.setdefault(compat.device_order(array), []).append(index)
+                for part in _own_parts(array).values() if spans_processes(array) else [array]:
+                    groups.setdefault(compat.device_order(part), []).append((index, part))
             with compat.aside():
-                self._parts = [(group, _measure([arrays[index] for index in group])) for group in groups.values()]
+                for group in groups.values():
+                    indices, parts = zip(*group, strict=True)
+                    self._parts.append((indices, _measure(parts)))
 
     def is_ready(self) -> bool:
         awaited = [numbers for _, numbers in self._parts] or self._arrays[-1:]
@@ -103,7 +122,7 @@ class Measurement:
         numbers = [0.0] * len(self._arrays)
         for group, measured in self._parts:
             for index, number in zip(group, jax.device_get(measured).tolist(), strict=True):
-                numbers[index] = number
+                numbers[index] += number
         return numbers
 
 
@@ -117,20 +136,15 @@ def norm(array: Any, number: float) -> float:
     """An array's norm from its number in a measurement, which can overflow although the array is finite."""
     if math.prod(array.shape) == 1:
         return abs(number)
-    if math.isinf(number) and array.is_fully_addressable:
+    if math.isinf(number):
         with np.errstate(all="ignore"):
-            return float(np.linalg.norm(np.abs(np.asarray(array)).astype(np.float64).ravel()))
-    return math.sqrt(number)
+            return float(np.linalg.norm(np.abs(to_numpy(array)).astype(np.float64).ravel()))
+    return math.sqrt(abs(number))
 
 
 @functools.cache
 def _only_one_cpu() -> bool:
     return [device.platform for device in jax.devices()] == ["cpu"]
-
-
-def _is_on_host(array: Any) -> bool:
-    devices = array.sharding.device_set
-    return len(devices) == 1 and next(iter(devices)).platform == "cpu"
 
 
 def _measure_on_host(array: Any) -> float:
@@ -141,7 +155,7 @@ def _measure_on_host(array: Any) -> float:
 
 
 @jax.jit
-def _measure(arrays: list[Any]) -> Any:
+def _measure(arrays: Sequence[Any]) -> Any:
     wide = [array.astype(jnp.float32) if array.dtype.itemsize < 4 else array for array in arrays]
     numbers = [jnp.sum(array.real if array.size == 1 else jnp.square(jnp.abs(array))) for array in wide]
     with jax.numpy_dtype_promotion("standard"):

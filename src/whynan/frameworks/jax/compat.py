@@ -19,7 +19,7 @@ from types import CodeType
 from typing import Any, Protocol
 
 import jax
-from jax._src import api, config, core, mesh, pjit, source_info_util, stages, tree_util
+from jax._src import api, config, core, distributed, mesh, pjit, source_info_util, stages, tree_util
 from jax._src.array import ArrayImpl
 from jax._src.export import _export
 from jax._src.interpreters import pxla
@@ -224,15 +224,26 @@ def _flatten(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Se
     return jax_jit.parse_arguments(args, tuple(kwargs.values()), tuple(kwargs), *statics, _ARGUMENTS)[1]
 
 
-def replace_contents(array: Any, other: Any) -> None:
-    """Make an array that the program already holds stand for another's values."""
-    if not isinstance(array, ArrayImpl):  # random keys
-        array, other = array._base_array, jax.random.key_data(other)
-    # A copy, because `other` may have been donated.
-    fitted = jax.device_put(jax.numpy.array(other, array.dtype), array.sharding if array.committed else None)
+def replace_contents(array: Any, values: Any) -> None:
+    """Make an array that the program already holds stand for the values of a NumPy array: this process's part of it."""
+    array = getattr(array, "_base_array", array)  # of random keys
+    values = values.astype(array.dtype)  # always a copy, which JAX may use in place
+    if not array.is_fully_addressable:  # `device_put` would compare the processes' values
+        fitted = jax.make_array_from_process_local_data(array.sharding, values, array.shape)
+    else:
+        fitted = jax.device_put(values, array.sharding if array.committed else None)
     if fitted.weak_type != array.weak_type:
         fitted = jax.lax.convert_element_type_p.bind(fitted, new_dtype=array.dtype, weak_type=True, sharding=None)
     array._replace_with(fitted)
+
+
+def all_processes_reach(name: str, seconds: int) -> bool:
+    """Wait for the others at JAX's coordination service, which leaves the program's collectives alone."""
+    try:
+        distributed.global_state.client.wait_at_barrier(f"whynan/{name}", 1000 * seconds)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def copy_on_device(arrays: Sequence[Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,9 @@ from whynan.frameworks.jax.record.computation import Computation
 from whynan.frameworks.keras import compat as keras_compat
 from whynan.frameworks.keras import saving, scopes
 from whynan.model.step import Saver
+
+_WAIT_S = 120  # for the other processes, whose diagnoses may take longer than this one's
+_skips = itertools.count()  # across processes. Each has a barrier of its own
 
 
 class Recovery:
@@ -39,12 +43,15 @@ class Recovery:
         old = self._earlier_values(failed, results) if results and plan.weights else {}
         if not old or any(arrays.is_gone(array) or arrays.is_gone(results[index]) for index, array in old.items()):
             return False
+        if not is_stop and failed.spans_processes and not _all_processes_skip(failed):
+            return False
         with compat.aside():
             for index, array in old.items():
+                values = arrays.to_numpy(array)
                 if results[index] is not None:
-                    compat.replace_contents(results[index], array)
+                    compat.replace_contents(results[index], values)
                 if is_stop and index in plan.replaces and arrays.is_gone(failed.replaced(index)):
-                    compat.replace_contents(failed.replaced(index), array)
+                    compat.replace_contents(failed.replaced(index), values)
         self.undone.update(id(array) for array in results if array is not None)
         self.note_results(failed, results)
         # Keras empties its variables during `fit`, and 3.9 does not fill them again after an exception.
@@ -65,6 +72,11 @@ class Recovery:
         return old
 
 
+def _all_processes_skip(failed: Computation) -> bool:
+    """Each sees only its own shards. A step of many calls is checked at moments that differ between them."""
+    return len(failed.tape.calls) == 1 and compat.all_processes_reach(f"skip/{next(_skips)}", _WAIT_S)
+
+
 def why_it_cannot_be_skipped(failed: Computation) -> str | None:
     if not failed.plan.weights:
         return "returns no new weights"
@@ -72,7 +84,11 @@ def why_it_cannot_be_skipped(failed: Computation) -> str | None:
 
 
 def savers(failed: Computation) -> list[Saver]:
-    size = sum(getattr(failed.before(index), "nbytes", 0) for index in failed.plan.replaces)
+    """There is none where this process holds only a part of the state."""
+    state = list(map(failed.replaced, failed.plan.replaces))
+    if any(arrays.spans_processes(array) and not array.sharding.is_fully_replicated for array in state):
+        return []
+    size = sum(getattr(array, "nbytes", 0) for array in state)
     return saving.savers() or [Saver("state.npz", size, functools.partial(_save_state, failed))]
 
 

@@ -247,6 +247,8 @@ class Detector:
         if action not in (Action.SKIP, Action.STOP) or causes.named(finding.cause).came_with_weights:
             return None
         is_undone = self.recovery.undo(computation, results, is_stop=action is Action.STOP)
+        if not is_undone and action is Action.SKIP and computation.spans_processes:
+            finding.notes.append("whynan could not have every process skip this step.")
         return State(WeightState.RESTORED) if is_undone else None
 
     def _keep_origins(self, computation: Computation) -> None:

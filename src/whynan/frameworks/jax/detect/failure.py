@@ -58,7 +58,7 @@ class OpenFailure:
             old = computation.replaced(index)
             if arrays.is_gone(old):  # it was donated
                 return False
-            if not isinstance(old, compat.ArrayImpl) or not old.is_fully_addressable:
+            if not isinstance(old, compat.ArrayImpl):
                 return True  # it cannot be told, and only what was seen may stop a run
             self._earlier_weight = weakref.ref(old)
             computation.tape.replace_source(old, compat.copy_on_device([old])[0])

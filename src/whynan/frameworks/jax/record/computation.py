@@ -39,12 +39,10 @@ class Computation:
     def _is_bad(self, index: int) -> bool:
         """A sum of squares can overflow by itself, so look at the elements."""
         array = self.results[index]
-        if not array.is_fully_addressable:
-            return math.isnan(self._numbers[index])
         if index not in self.plan.replaces or arrays.is_gone(old := self.before(index)):
             return not arrays.is_finite(array)
-        new = np.asarray(array)
-        fresh = new[~np.isfinite(new) & np.isfinite(np.asarray(old))]  # log-probabilities may be trained at -inf
+        new = arrays.to_numpy(array)
+        fresh = new[~np.isfinite(new) & np.isfinite(arrays.to_numpy(old))]  # log-probabilities may be trained at -inf
         if index not in self.plan.lasting:
             return bool(fresh.size) or arrays.has_nan(new)
         return bool((fresh != -math.inf).any() if self.plan.kinds[index] == "buffer" else fresh.size)
@@ -95,7 +93,11 @@ class Computation:
     def has_moved(self) -> bool:
         """Whether any weight has changed."""
         pairs = ((self.results[index], self.before(index)) for index in self.plan.weights)
-        return not all(new.is_fully_addressable and np.array_equal(new, old) for new, old in pairs)
+        return not all(np.array_equal(*map(arrays.to_numpy, pair)) for pair in pairs)
+
+    @property
+    def spans_processes(self) -> bool:
+        return any(map(arrays.spans_processes, self.tape.sources))
 
     def let_go(self) -> None:
         """Hold the results no longer, so that it shows when the program does not."""
@@ -119,7 +121,7 @@ def _total(norms: list[float]) -> float | None:
 
 def _mean(losses: Any) -> float | None:
     """One loss for each device, or for each iteration of a loop."""
-    if not (losses.is_fully_addressable and losses.size):
+    if not losses.size:
         return None
     with np.errstate(all="ignore"):
-        return float(np.asarray(losses).astype(np.float64).mean())
+        return float(arrays.to_numpy(losses).astype(np.float64).mean())

@@ -24,7 +24,7 @@ _stays: weakref.WeakKeyDictionary[Program, bool | None] = weakref.WeakKeyDiction
 def consumed(inputs: Sequence[Any], donated: Sequence[bool]) -> list[Any]:
     """JAX has its own error for an array that is gone already."""
     given = (array for array in itertools.compress(inputs, donated) if isinstance(array, jax.Array))
-    return [array for array in given if not array.is_deleted() and array.is_fully_addressable]
+    return [array for array in given if not array.is_deleted()]
 
 
 def is_worth_copying(program: Program, donated: list[Any]) -> bool:
@@ -38,7 +38,7 @@ def copy(program: Program, donated: list[Any]) -> Copies:
     staying = donated if _stays[program] else list(filter(arrays.is_key, donated))
     leaving = [] if _stays[program] else list(itertools.filterfalse(arrays.is_key, donated))
     with jax.transfer_guard("allow"):
-        copies = [*(compat.copy_on_device(staying) if staying else ()), *arrays.copy_to_host(leaving)]
+        copies = [*(compat.copy_on_device(staying) if staying else ()), *(arrays.to_numpy(array).copy() for array in leaving)]
     return dict(zip(map(id, (*staying, *leaving)), copies, strict=True))
 
 

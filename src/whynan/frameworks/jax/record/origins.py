@@ -34,6 +34,8 @@ class Origin:
 class Origins:
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], Origin]] = {}
+        # A call across processes has made a non-finite array from what was finite here. NumPy may have passed it on.
+        self.has_received = False
 
     def of(self, array: Any) -> Origin | None:
         weak, origin = self._entries.get(id(array), (None, None))
@@ -41,10 +43,10 @@ class Origins:
 
     def add(self, array: Any, tape: Tape, ref: Ref, step: int, weights: frozenset[int]) -> None:
         """An array that only passes on an older one's values takes over its origin, so that no chain builds up."""
-        if not array.is_fully_addressable:
-            return
-        has_nan = arrays.has_nan(array)
-        older = [origin for source in tape.sources_of(ref) if (origin := self.of(source))]
+        has_nan, sources = arrays.has_nan(array), tape.sources_of(ref)
+        if arrays.spans_processes(array) and not (tape.has_gradient or arrays.looks_deliberate(array)):
+            self.has_received |= all(arrays.is_gone(source) or arrays.is_finite(source) for source in sources)
+        older = [origin for source in sources if (origin := self.of(source))]
         origin = next((origin for origin in older if origin.has_nan >= has_nan), None)
         entries = {key: entry for key, entry in self._entries.items() if entry[0]() is not None}
         entries[id(array)] = weakref.ref(array), origin or Origin(tape, ref, step, weights, has_nan)

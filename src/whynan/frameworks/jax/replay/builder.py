@@ -22,6 +22,13 @@ from whynan.model.step import Step
 from whynan.model.trace import ReplayError, Role, Symptom, SymptomKind, Value
 from whynan.runtime.session import Session
 
+_ALONE = (
+    "this process ran the step again alone, with copies of its own part of each array in place of the other "
+    "processes' parts. Counts include those copies, indices start at its own part, and a value that depends on the "
+    "other parts is not the one that the run had."
+)
+_RECEIVED = "a value came into it non-finite, and may have been received from another process."
+
 
 class TraceBuilder:
     """Each method runs the tape once to flatten it, and raises `ReplayError` if that cannot be done."""
@@ -108,7 +115,9 @@ class TraceBuilder:
             ops=[node for node in graph.nodes if not kept.isdisjoint(node.outputs)],
             symptoms=symptoms,
             batch_size=_batch_size(graph),
-            notes=[*notes],
+            own_samples=next((rows for value, rows in graph.own_rows.items() if _is_batch(value)), None),
+            notes=[*notes, _ALONE] if graph.own_rows else [*notes],
+            known_difference="It may have been born in another process." if graph.own_rows else None,
             sources={value: array for value, array in graph.arrays.items() if value in kept},
         )
 
@@ -130,6 +139,8 @@ class TraceBuilder:
             source.origin = origin.finding
             if source.role == "data":  # it was harmless until a batch used it
                 origin.finding.step = None
+        if self._origins.has_received and source.role != "constant" and not (source.origin or source.location):
+            raise ReplayError(_RECEIVED)
 
     def _diagnose(self, origin: Origin, preparing: bool) -> None:
         """Fill in the origin's finding. There is none for an infinity that the program wrote out, as in a mask."""

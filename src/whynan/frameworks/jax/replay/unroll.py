@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from whynan.frameworks.jax import arrays, compat
 from whynan.frameworks.jax.dataflow import primitives
@@ -51,6 +52,7 @@ class Unrolling(Outline):
         super().__init__(tape)
         self.arrays: dict[Any, Any] = {}  # by the value of each source, on one device
         self.non_finite: set[Any] = set()  # the values that hold a NaN or an infinity
+        self.own_rows: dict[Any, int] = {}  # of each source that this process holds only a part of, which is repeated
         self._may_call_program = may_call_program
         self._count_update = count_update
         self.wanted_update: int | None = None  # this iteration of a training loop is entered, even if it is sound
@@ -59,10 +61,11 @@ class Unrolling(Outline):
         kept = self.tape.contents(contents)
         if arrays.is_gone(kept):
             raise ReplayError(f"{f'`{name}`' if name else 'one of its inputs'} was donated or deleted.")
-        if not getattr(kept, "is_fully_addressable", True):
-            raise ReplayError("its arrays are spread over several hosts.")
-        slot = super().source(contents, aval, name)
-        self._fill(slot, arrays.on_one_device(kept, aval))
+        slot, array = super().source(contents, aval, name), arrays.on_one_device(kept, aval)
+        if array.shape != aval.shape:  # zeros in place of the other processes' parts would make faults of their own
+            self.own_rows[slot.value] = len(array)
+            array = array[np.ix_(*map(np.mod, map(np.arange, aval.shape), array.shape))]
+        self._fill(slot, array)
         self.arrays[slot.value] = slot.array
         return slot
 
