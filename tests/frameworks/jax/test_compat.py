@@ -40,16 +40,24 @@ def test_first_and_later_runs_are_reported_with_flat_arguments(heard):
 
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["jit", "compiled"])
-def test_every_donation_is_announced_while_its_arrays_exist(ahead):
-    function, adapter, announced = jax.jit(lambda y, x: x + y, donate_argnums=1), Adapter(), []
-    tap(adapter, [], lambda _, inputs, donated: announced.append((list(donated), inputs[1].is_deleted())) or {})
+def test_every_donation_is_announced_while_its_arrays_exist_and_can_be_run_again(ahead):
+    function, adapter, announced, runs = jax.jit(lambda y, x: x + y, donate_argnums=1), Adapter(), [], []
+
+    def before_donation(_, run, inputs, donated):
+        announced.append((list(donated), inputs[1].is_deleted()))
+        runs.append(run)
+        return {}
+
+    tap(adapter, [], before_donation)
     arrays = [jnp.ones(2) for _ in range(3)]
     function = function.lower(1.0, arrays[0]).compile() if ahead else function
     for array in arrays:
         function(1.0, array)
+    again = runs[0](2.0, np.ones(2, np.float32))
     adapter.remove()
     assert announced == [([False, True], False)] * 3
     assert all(array.is_deleted() for array in arrays)
+    assert again[0].tolist() == [3, 3]
 
 
 def test_no_tracing_forbids_only_real_tracing():

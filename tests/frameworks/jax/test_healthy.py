@@ -11,7 +11,6 @@ import pytest
 
 import whynan
 from support.jax_training import BAD_STEP, STEPS, STYLES, batches, start, update
-from whynan.frameworks.jax.record import donation
 
 
 def squared_error(p, x):
@@ -74,32 +73,6 @@ def test_donation_holds_and_nothing_more_is_compiled_or_traced(compiles):
                 old, state = state, step(state, x)
                 assert old[0]["w"].is_deleted()
     assert (len(compiles), state[0]["w"].committed, run.steps) == (1, False, STEPS)
-
-
-@pytest.mark.parametrize("has_room", [False, True], ids=["on the host", "on the device"])
-def test_one_copy_of_donated_state_is_kept(has_room, monkeypatch):
-    step = jax.jit(lambda w, x: w - 0.01 * jax.grad(lambda w: jnp.log(x @ w).mean())(w), donate_argnums=0)
-    copy, made, alive = donation.copy, [], []
-
-    def counted(*args):
-        alive.append(sum(weak() is not None for weak in made))
-        (kept,) = (copies := copy(*args)).values()
-        made.append(weakref.ref(kept))
-        assert isinstance(kept, jax.Array) == (has_room and len(made) > 1)
-        return copies
-
-    monkeypatch.setattr(donation, "copy", counted)
-    monkeypatch.setattr(donation, "fits", lambda *_: has_room)  # a CPU reports no memory
-    w = jnp.ones((4, 3))
-    with pytest.raises(whynan.NonFiniteError, match="log-of-zero"), whynan.watch():
-        for x in batches(0.0):
-            w = step(w, x)
-    assert (alive, np.isfinite(w).all()) == ([0] * (BAD_STEP + 1), True)
-
-
-def test_a_copy_stays_on_a_device_only_if_it_fits_beside_the_peak():
-    memory = {"bytes_limit": 1000, "peak_bytes_in_use": 600}
-    assert [donation.fits(200, memory), donation.fits(300, memory), donation.fits(1, {})] == [True, False, False]
 
 
 def test_the_call_returns_before_the_step_has_finished():

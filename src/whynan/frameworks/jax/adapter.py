@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from whynan.frameworks.jax import arrays, compat
-from whynan.frameworks.jax.compat import Copies, Program
+from whynan.frameworks.jax.compat import Copies, Program, Run
 from whynan.frameworks.jax.dataflow.graph import place_of
 from whynan.frameworks.jax.detect.detector import Detector
 from whynan.frameworks.jax.detect.saving import SaveWatch
@@ -47,8 +47,8 @@ class JaxAdapter(Adapter):
         self.on_remove(self._drop_pending)
         session.diagnoser.annotators.append(drop_repeated_samples)
 
-    def before_donation(self, program: Program, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
-        return None if self._session.busy else self._this_thread().before_donation(program, inputs, donated)
+    def before_donation(self, program: Program, run: Run, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
+        return None if self._session.busy else self._this_thread().before_donation(program, run, inputs, donated)
 
     def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], copies: Copies | None) -> None:
         if not self._session.busy:
@@ -90,13 +90,14 @@ class _ThreadWatch:
         self._session, self._adapter = session, adapter
         self._detector = Detector(session, adapter.origins, adapter.trained)
         self.recorder = Recorder(self._review, self._flush)
+        self._donations = donation.Donations()
         self._has_seen_gradient = False
         self._reads_at_once = session.mends_steps or session.alerts.drops_spikes
         if jax.process_count() > 1:  # a call has begun, so asking starts no back end
             session.rank = jax.process_index()
 
-    def before_donation(self, program: Program, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
-        """Copy the arrays that a call is about to consume. Settling what is pending first frees the last copy."""
+    def before_donation(self, program: Program, run: Run, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
+        """Keep the arrays that a call is about to consume. Settling what is pending first frees the last copy."""
         session, recorder, is_wanted = self._session, self.recorder, False
         with session.guard("looking at a donation"):
             consumed = donation.consumed(inputs, donated)
@@ -108,13 +109,15 @@ class _ThreadWatch:
         self._detector.recovery.undone.clear()
         self._notice(program, inputs)
         with session.guard("copying donated arrays"):
-            return donation.copy(program, consumed)
+            return self._donations.keep(program, run, inputs, consumed)
         return None
 
     def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], copies: Copies | None) -> None:
         """Record a call, and settle the checks that are due or cost no wait."""
         pending, due = self.recorder.pending, 0
         with self._session.guard("recording a JAX call"):
+            if copies is not None:
+                self._donations.note_results(outputs)
             due = self.recorder.record(program, inputs, outputs, copies)
         pending.settle(due)
         self._notice(program, inputs)

@@ -40,11 +40,14 @@ _ARGUMENTS = getattr(tree_util, "tracing_registry", tree_util.default_registry) 
 current_source = source_info_util.current  # gives the traceback and name stack that an equation made now would get
 no_source = source_info_util.new_source_info
 
-Copies = dict[int, Any]  # of the inputs that a run consumes, by the id of each
+Copies = dict[int, Any]  # of the inputs that a run consumes, by the id of each: its values, or a function that gives them
+Run = Callable[..., Sequence[Any]]  # a compiled program, from flat inputs to flat outputs
 
 
 class Listener(Protocol):
-    def before_donation(self, program: Program, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
+    def before_donation(
+        self, program: Program, run: Run, inputs: Sequence[Any], donated: Sequence[bool]
+    ) -> Copies | None:
         """A run is about to consume some of its inputs. With None, its later runs may not be announced."""
 
     def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], copies: Copies | None) -> None:
@@ -94,9 +97,10 @@ def tap(adapter: Adapter, listener: Listener) -> None:
         donated, name = params["donated_invars"], params["name"]
         if name.endswith(_ANNOUNCED):
             return run_slowly(*inputs, jaxpr=jaxpr, **params | {"name": name.removesuffix(_ANNOUNCED)})
-        copies = listener.before_donation(jaxpr, inputs, donated) if any(donated) else None
+        run = functools.partial(pjit._pjit_call_impl, jaxpr=jaxpr, **params | {"name": name + _ANNOUNCED})
+        copies = listener.before_donation(jaxpr, run, inputs, donated) if any(donated) else None
         if copies is not None:
-            outputs = pjit._pjit_call_impl(*inputs, jaxpr=jaxpr, **params | {"name": name + _ANNOUNCED})
+            outputs = run(*inputs)
             listen(jaxpr, inputs, outputs, copies)
             return outputs, None, None, []  # with no executable to cache, JAX comes here for every call
         result = run_slowly(*inputs, jaxpr=jaxpr, **params)
@@ -137,7 +141,8 @@ def tap(adapter: Adapter, listener: Listener) -> None:
             return call_compiled(compiled, *args, **kwargs)
         program, inputs = programs[compiled], jax.tree.leaves((args, kwargs))
         donated = [info.donated for info in jax.tree.leaves(compiled.args_info)]
-        copies = listener.before_donation(program, inputs, donated) if any(donated) else None
+        run = functools.partial(_run_compiled, compiled)
+        copies = listener.before_donation(program, run, inputs, donated) if any(donated) else None
         returned = call_compiled(compiled, *args, **kwargs)
         listen(program, inputs, jax.tree.leaves(returned), copies)
         return returned
@@ -169,6 +174,11 @@ def tap(adapter: Adapter, listener: Listener) -> None:
     hook.set_global(later_run)
     hook.set_local(config.config_ext.unset)  # `jnp.var` and others leave a None behind, which would hide ours
     _forget_fast_paths()
+
+
+def _run_compiled(compiled: Any, *inputs: Any) -> Sequence[Any]:
+    """It leaves out the program's own pytree classes."""
+    return compiled._params.executable.call(*compiled._params.const_args, *inputs)
 
 
 def _check_layout() -> None:
@@ -250,7 +260,8 @@ def copy_on_device(arrays: Sequence[Any]) -> list[Any]:
     """Buffers of their own with the same placement, made without compiling anything."""
     bits = [array if isinstance(array, ArrayImpl) else array._base_array for array in arrays]  # of random keys
     semantics = [xla_client.ArrayCopySemantics.ALWAYS_COPY] * len(bits)
-    copies = pxla.shard_args([array.sharding for array in bits], [None] * len(bits), semantics, bits)
+    with jax.transfer_guard("allow"):
+        copies = pxla.shard_args([array.sharding for array in bits], [None] * len(bits), semantics, bits)
     pairs = zip(arrays, copies, strict=True)
     return [copy if isinstance(array, ArrayImpl) else type(array)(array._impl, copy) for array, copy in pairs]
 

@@ -70,7 +70,8 @@ class Tape:
 
     def contents(self, source: Any) -> Any:
         """What a source held when it was read."""
-        return self.copies.get(id(source), source)
+        copy = self.copies.get(id(source), source)
+        return copy() if callable(copy) else copy
 
     def keep(self, copies: Copies) -> None:
         self.copies |= {id(source): copies[id(source)] for source in self.sources if id(source) in copies}

@@ -34,7 +34,9 @@ class Computation:
         numbers = self.measurement.numbers()
         self._numbers = dict(zip(self.plan.checked, numbers, strict=True))
         if not math.isfinite(sum(numbers)):
-            self.bad = [i for i, number in self._numbers.items() if not math.isfinite(number) and self._is_bad(i)]
+            suspects = [index for index, number in self._numbers.items() if not math.isfinite(number)]
+            suspects += [index for index in self.plan.implied if not arrays.is_sound([self.results[index]])]
+            self.bad = sorted(filter(self._is_bad, suspects))
 
     def _is_bad(self, index: int) -> bool:
         """A sum of squares can overflow by itself, so look at the elements."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from whynan.analysis.graph_trace import reachable
 from whynan.frameworks.jax import compat
 from whynan.frameworks.jax.compat import Program
 from whynan.frameworks.jax.dataflow.graph import Node, Outline, loop_body
@@ -24,6 +25,7 @@ Kind = Literal["loss", "figure", "gradient", "weight", "buffer", "state", "movin
 
 _ROLES: dict[Kind, Role] = {"weight": "weight", "buffer": "buffer", "state": "state", "moving": "state"}
 _SEARCHED_VALUES = 200
+_PASSES_ON = {"add": 2, "sub": 2, "mul": 2, "div": 1, "neg": 1}  # to how many of its operands that applies
 
 
 @dataclass(eq=False)
@@ -34,6 +36,7 @@ class Plan:
     replaces: dict[int, int] = field(default_factory=dict)  # result -> the source that it is the new value of
     roles: dict[int, Role] = field(default_factory=dict)  # of each source that is not data
     checked: list[int] = field(default_factory=list)  # the results that are read after each step
+    implied: list[int] = field(default_factory=list)  # those that are finite if the new weights are, as a momentum is
     weights: list[int] = field(default_factory=list)
     names: list[str | None] = field(default_factory=list)  # of the weights
     shapes: list[tuple[int, ...]] = field(default_factory=list)  # of the weights
@@ -75,8 +78,17 @@ def plan_tape(tape: Tape, refs: Sequence[Ref]) -> Plan:
         plan.updates = int(not consumed or all(call.is_users for call in tape.calls))  # the host updates, if anyone
     unread = ("state", "moving") if plan.weights else ("moving",)
     floats = (index for index, value in enumerate(results) if value and is_float(value))
-    plan.checked = [index for index in floats if plan.kinds[index] not in unread or index in plan.lasting]
+    shown = set(reachable([results[index] for index in plan.weights], _passed_on))
+    plan.implied = [index for index in plan.lasting if results[index] in shown]
+    plan.checked = [i for i in floats if (plan.kinds[i] not in unread or i in plan.lasting) and i not in plan.implied]
     return plan
+
+
+def _passed_on(value: Any) -> list[Value]:
+    """The operands of which each element that is not finite makes one of `value` so. A divisor is not among them."""
+    node = value.producer
+    passing = node.inputs[: _PASSES_ON.get(node.name, 0)] if node else ()
+    return [operand for operand in passing if isinstance(operand, Value) and operand.shape == value.shape]
 
 
 def _name_gradients(plan: Plan, passes: Passes, results: list[Value | None]) -> None:
