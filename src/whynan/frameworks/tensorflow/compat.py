@@ -213,6 +213,12 @@ def add_function(definition: Any) -> Callable[[], None]:
     return remove
 
 
+def call_by_name(name: bytes, outputs: int, args: Sequence[Tensor]) -> None:
+    """Call a registered function with the options that the program's own calls get, as they decide what is fused."""
+    with stop_recording():
+        context.context().call_function(name, list(args), outputs)
+
+
 def call_in_place_of(function: Any, name: bytes, args: Sequence[Tensor], outputs: int) -> list[Tensor]:
     """Call a registered copy of `function`. An error reads as if the original had raised it."""
     with atomic_function.InterpolateRuntimeError(function), stop_recording():

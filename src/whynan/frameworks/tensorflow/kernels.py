@@ -45,7 +45,7 @@ def run(
     """The inputs at `variables` are put in scratch variables. For an op without outputs, their new values come back."""
     if op_type == SPARSE_CROSS_ENTROPY:
         inputs = _with_labels_in_range(*map(as_array, inputs))
-    handles = {index: _scratch(inputs[index]) for index in variables}
+    handles = {index: scratch(inputs[index]) for index in variables}
     results = compat.run_op(op_type, attrs, [handles.get(i, tensor) for i, tensor in enumerate(inputs)], outputs)
     return results if outputs else [read(handles[index], inputs[index].dtype.as_datatype_enum) for index in variables]
 
@@ -85,7 +85,8 @@ def assign(handle: Tensor, value: Tensor) -> None:
     compat.run_op("AssignVariableOp", {"dtype": value.dtype.as_datatype_enum}, [handle, value], 0)
 
 
-def _scratch(value: Tensor) -> Tensor:
+def scratch(value: Tensor) -> Tensor:
+    """The handle of a new variable."""
     attrs = {
         "dtype": value.dtype.as_datatype_enum,
         "shape": list(compat.shape(value)),
@@ -96,7 +97,13 @@ def _scratch(value: Tensor) -> Tensor:
     return handle
 
 
+def known(value: Any) -> Any:
+    """A variable's earlier value, which may have to be computed again. It is None if that fails."""
+    return value() if callable(value) else value
+
+
 def as_array(value: Any) -> Any:
+    value = known(value)
     return np.asarray(compat.view(value) if isinstance(value, compat.EagerTensor) else value)
 
 

@@ -12,8 +12,8 @@ from whynan.model.state import OtherState, State, WeightState
 
 def undo(before: Mapping[Variable, Any], detail: str | None = None) -> State:
     """Put the earlier values back. None stands for one that was not seen."""
-    for variable, value in before.items():
-        if value is not None:
+    for variable, earlier in before.items():
+        if (value := kernels.known(earlier)) is not None:
             variable.restore(value)
         elif variable.floating:
             detail = "some variables were left as they are, because their earlier values were not seen"

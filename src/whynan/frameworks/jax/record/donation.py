@@ -114,7 +114,7 @@ class Donations:
         """Compute again what the last of `count` calls was given. It is empty if that cannot be done."""
         self._journal.was_needed()
         for making_room in (contextlib.nullcontext, self._parked):
-            with contextlib.suppress(RuntimeError, ValueError), compat.aside(), making_room():
+            with contextlib.suppress(RuntimeError, TypeError, ValueError), compat.aside(), making_room():
                 return _run_to_last(calls[:count])
         return []
 

@@ -107,6 +107,9 @@ class TraceBuilder:
         needed = set(upstream(symptom.value for symptom in symptoms))
         for value in needed & graph.non_finite & graph.arrays.keys():
             self._explain_source(value, graph.contents[value], graph.arrays[value], reads_data)
+            source: Any = value.source
+            if self._origins.has_received and source.role != "constant" and not (source.origin or source.location):
+                raise ReplayError(_RECEIVED)
         differentiated = [value for node in graph.nodes if node.place.derivatives for value in node.outputs]
         kept = needed.union(upstream(differentiated))
         return JaxTrace(
@@ -139,8 +142,6 @@ class TraceBuilder:
             source.origin = origin.finding
             if source.role == "data":  # it was harmless until a batch used it
                 origin.finding.step = None
-        if self._origins.has_received and source.role != "constant" and not (source.origin or source.location):
-            raise ReplayError(_RECEIVED)
 
     def _diagnose(self, origin: Origin, preparing: bool) -> None:
         """Fill in the origin's finding. There is none for an infinity that the program wrote out, as in a mask."""

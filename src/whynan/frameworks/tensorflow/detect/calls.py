@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -63,11 +65,14 @@ class _Call:
             recorder.begin_step()
         elif not self._in_tape and self.variables and not plan.written:
             recorder.settle()
+        self._floating = [variable for variable in self._written if variable.floating]
+        self._returned = 0 if plan.is_repeatable else len(self._written)
+        self.count = plan.outputs + self._returned + len(plan.extra) + bool(self._floating)
+        run = functools.partial(compat.call_by_name, plan.copy or b"", self.count)
+        self._is_in_journal = plan.is_repeatable and recorder.earlier.begin(run, args, self.variables, self._written)
         self._before = {variable: variable.peek() for variable in self._written}
         for index in plan.stored:
             self.variables[index].value = None
-        self._floating = [variable for variable in self._written if variable.floating]
-        self.count = plan.outputs + len(self._written) + len(plan.extra) + bool(self._floating)
 
     def _record(self, outputs: Sequence[Tensor], kept: dict[str, Any], symptoms: Any) -> None:
         window, variables = self._recorder.window, self.variables
@@ -89,8 +94,14 @@ class _Call:
         plan, recorder = self.plan, self._recorder
         outputs, added = results[: plan.outputs], results[plan.outputs :]
         for index, variable in enumerate(self._written):
-            variable.value = added[index] if plan.copy else None
-        kept = dict(zip(plan.extra, added[len(self._written) :], strict=False))
+            variable.value = added[index] if plan.copy and self._returned else None
+        norms = self._norms(added)
+        if self._is_in_journal:
+            recorder.earlier.returned(norms)
+        elif plan.is_repeatable:
+            for variable in self._written:
+                variable.peek()  # an eager write is only heard of once it has been made
+        kept = dict(zip(plan.extra, added[self._returned :], strict=False))
         checks = plan.checks
         symptoms = checks.symptoms if checks.differentiates and not self._in_tape else {}
         self._record(outputs, {name: value for name, value in kept.items() if name not in checks.symptoms}, symptoms)
@@ -99,7 +110,7 @@ class _Call:
         elif not checks.learns and not self._in_tape:
             evaluation.review(recorder.steps, evaluation.of_graph(checks, kept, outputs), self._recording_of)
         if self._written:
-            self._review_writes(added, kept, outputs)
+            self._review_writes(norms, kept, outputs)
         else:
             recorder.failed.follow(self._args, outputs)
         if recorder.window.is_long:
@@ -115,14 +126,14 @@ class _Call:
         if recorder.updates.differentiated(losses, recorder.window.recording, is_finite=is_finite):
             recorder.failed.include(outputs)
 
-    def _review_writes(self, added: Sequence[Tensor], kept: dict[str, Tensor], outputs: Sequence[Tensor]) -> None:
+    def _review_writes(self, norms: dict[Variable, float], kept: dict[str, Tensor], outputs: Sequence[Tensor]) -> None:
         checks, recorder = self.plan.checks, self._recorder
         learns = checks.learns or (recorder.has_gradients and self._writes_weights)
         if not learns and not self.plan.moves and self._writes_weights:
             for variable in self._written:
                 variable.set_at, variable.origin = sites.here(), None
             return
-        writes = Writes(recorder.window.recording, self._before, self._norms(added))
+        writes = Writes(recorder.window.recording, self._before, norms)
         writes.is_update = self._writes_weights and (learns or not recorder.updates.has_seen_gradients)
         writes.batch_shapes = [compat.shape(arg)[:1] for i, arg in enumerate(self._args) if i not in self.variables]
         writes.checks = checks
@@ -137,15 +148,14 @@ class _Call:
         checks = self.plan.checks
         counter = self._recorder.variables.of(keras_compat.iterations(checks.optimizer))
         if counter and self._before.get(counter) is not None:
-            return int(compat.view(counter.current()) - compat.view(self._before[counter]))
+            return int(compat.view(counter.current()) - kernels.as_array(self._before[counter]))
         return int(compat.view(kept[checks.step_counter])) if checks.step_counter in kept else 1
 
     def _norms(self, added: Sequence[Tensor]) -> dict[Variable, float]:
-        if self.plan.copy and self._floating:
-            halves = compat.view(added[-1]).tolist()
-            if math.isfinite(sum(halves)):  # a sum of squares can overflow on finite values
-                return {variable: (2 * half) ** 0.5 for variable, half in zip(self._floating, halves, strict=True)}
-        return {variable: variable.norm() for variable in self._floating}
+        """A sum of squares can overflow on finite values, so one that is not finite is measured again."""
+        halves = compat.view(added[-1]).tolist() if self.plan.copy and self._floating else itertools.repeat(math.inf)
+        pairs = zip(self._floating, halves, strict=False)
+        return {variable: (2 * half) ** 0.5 if half < math.inf else variable.norm() for variable, half in pairs}
 
     def _recording_of(self, result: Result) -> Recording:
         recording = self._recorder.window.recording()

@@ -21,6 +21,7 @@ from whynan.frameworks.tensorflow.detect.evaluation import Result
 from whynan.frameworks.tensorflow.detect.steps import Confirm
 from whynan.frameworks.tensorflow.detect.updates import Updates, Writes
 from whynan.frameworks.tensorflow.record import gradients, graphs, kinds, scaling, sites
+from whynan.frameworks.tensorflow.record.earlier import EarlierValues
 from whynan.frameworks.tensorflow.record.recording import EagerCall
 from whynan.frameworks.tensorflow.record.sites import OpSite
 from whynan.frameworks.tensorflow.record.variables import EagerVariables, Variable
@@ -52,6 +53,7 @@ class Recorder:
         self.updates, self.steps, self.session = updates, updates.steps, updates.session
         self.crashes, self.variables = crashes, variables
         self.window = Window()
+        self.earlier = EarlierValues()
         self.has_gradients = False  # they were computed, and the step is not over
         self.failed = Descendants()  # of the step's loss and gradients, if it failed
         self.queue = CheckQueue(flush=self._flush)
@@ -108,7 +110,7 @@ class Recorder:
         if op_type in graphs.STORES and site.preparing and variables[0].role == "buffer":
             variables[0].value = None  # a copy of a replay buffer for each of its rows would cost too much
             return None
-        if op_type == "ReadVariableOp":
+        if op_type == "ReadVariableOp" and not callable(variables[0].value):
             variables[0].value = outputs[0]
         return variables
 
@@ -168,7 +170,7 @@ class Recorder:
         is_update = by_optimizer or (self.has_gradients and variable.role == "weight")
         if self._action and (by_optimizer or has_failed or variable.role == "weight"):
             if self._action is Action.SKIP and (by_optimizer or has_failed):
-                variable.restore(before)
+                variable.restore(kernels.known(before))
             variable.origin = variable.origin or self._origin
             return False
         self.window.wrote(variable, before)

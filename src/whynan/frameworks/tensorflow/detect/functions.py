@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,10 @@ _FLOAT = tf.float32.as_datatype_enum
 
 @dataclass
 class FunctionPlan:
-    """The copy returns the function's own results, the `written` variables, the `extra` tensors, and the norms."""
+    """The copy returns the function's own results, the `written` variables, the `extra` tensors, and the norms.
+
+    Where it `is_repeatable` it leaves out the variables, whose values are then seldom wanted.
+    """
 
     checks: GraphChecks
     resources: list[int]  # the positions of the variables among the arguments
@@ -30,6 +33,7 @@ class FunctionPlan:
     compiled: bool
     moves: bool  # it computes a variable from that variable, as opposed to setting it
     trained: list[int]  # the weights, which may be other ones in each call if they are passed as arguments
+    is_repeatable: bool = False  # it is one whole training step, and touches nothing but its arguments
     copy: bytes | None = None
     extra: Sequence[str] = ()
 
@@ -56,8 +60,15 @@ def plan(function: Any, args: Sequence[Tensor], variables: dict[int, Variable]) 
         [index for index in variables if compat.identity(args[index]) in found.trained],
     )
     if _can_be_copied(graph, ops):
+        made.is_repeatable = bool(written) and _is_repeatable(found, ops, args, variables)
         _add_copy(made, function, variables, [op for index in written for op in writers[index]], ops)
     return made
+
+
+def _is_repeatable(found: GraphChecks, ops: list[Operation], args: Sequence[Tensor], variables: Container[int]) -> bool:
+    is_plain = all(index in variables or graphs.is_plain(arg) for index, arg in enumerate(args))
+    is_one_step = found.differentiates and not found.trains_in_loop
+    return is_one_step and is_plain and all(map(graphs.only_computes, graphs.with_nested(ops)))
 
 
 def _writers(graph: Graph, ops: list[Operation], variables: Iterable[int]) -> dict[int, list[Operation]]:
@@ -88,7 +99,8 @@ def _add_copy(
     extra = [tensor for tensor in wanted if tensor.op in running and _reference(tensor)]
     if writers or extra:
         copy = _FunctionCopy(function.cached_definition)
-        copy.add_variables({index: variables[index].dtype.as_datatype_enum for index in made.written}, writers)
+        dtypes = {index: variables[index].dtype.as_datatype_enum for index in made.written}
+        copy.add_variables(dtypes, writers, returns_them=not made.is_repeatable)
         for tensor in extra:
             copy.add_output(_reference(tensor), tensor.dtype.as_datatype_enum)
         copy.add_norms()
@@ -119,14 +131,15 @@ class _FunctionCopy:
         self.definition.signature.name += "_whynan"
         self._squares: list[str] = []
 
-    def add_variables(self, dtypes: dict[int, int], writers: list[Operation]) -> None:
+    def add_variables(self, dtypes: dict[int, int], writers: list[Operation], returns_them: bool) -> None:
         # Not only the writers: a dataset op takes the variable, and the op that consumes the dataset writes it.
         effects = sorted({*self.definition.control_ret.values(), *(op.name for op in writers)})
         self.definition.node_def.add(name="whynan/done", op="NoOp", input=[f"^{name}" for name in effects])
         for index, dtype in dtypes.items():
             handle = self.definition.signature.input_arg[index].name
             value = self._node("ReadVariableOp", [handle, "^whynan/done"], dtype=dtype)
-            self.add_output(value, dtype)
+            if returns_them:
+                self.add_output(value, dtype)
             if tf.as_dtype(dtype).is_floating:
                 if dtype != _FLOAT:
                     value = self._node("Cast", [value], SrcT=dtype, DstT=_FLOAT)

@@ -247,6 +247,8 @@ def _was_held_back(writes: Writes, failure: _Failure | None) -> bool:
     is_suspect = is_suspect or (checks and checks.tests_gradients)
     if not (is_suspect and writes.is_update and writes.repeats <= 1):
         return False
+    if any(getattr(writes.before[v], "norm", writes.norms[v]) != writes.norms[v] for v in writes.weights):
+        return False  # which spares computing the earlier values again
     return all(np.array_equal(*map(kernels.as_array, (writes.before[v], v.current()))) for v in writes.weights)
 
 

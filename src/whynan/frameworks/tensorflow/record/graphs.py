@@ -24,6 +24,7 @@ STORES = frozenset({"ResourceScatterUpdate", "ResourceScatterNdUpdate", "Resourc
 
 _NESTING = CALLS | BRANCHES | LOOPS
 _PASS_VARIABLE = frozenset({"Identity", "RefIdentity", "Switch", "RefSwitch", "Enter", "RefEnter"})
+_ON_VARIABLES = ("ReadVariable", "Assign", "VariableShape", "ResourceGather", "ResourceScatter", "ResourceApply")
 _ONLY_LOOK = _PASS_VARIABLE | {"IsVariableInitialized", "VarIsInitializedOp", "VariableShape"}
 SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 
@@ -132,6 +133,15 @@ def unrepeatable(ops: Iterable[Operation]) -> list[Tensor]:
         if "Variable" not in op.type and not op.type.startswith(("Resource", "TensorArray", "Stack")):
             found += [tensor for tensor in op.outputs if is_plain(tensor) and tensor.consumers()]
     return found
+
+
+def only_computes(op: Operation) -> bool:
+    """Whether running it again, on other variables, gives the same and changes nothing else."""
+    definition = compat.op_def(op.type)
+    if op.type in _NESTING:
+        return "Dataset" not in op.type and bool(bodies(op))
+    is_harmless = op.type.startswith(_ON_VARIABLES) or op.type in ("Assert", "CheckNumerics")
+    return definition is not None and op.type not in PYTHON and (is_harmless or not definition.is_stateful)
 
 
 def has_effect(op: Operation) -> bool:

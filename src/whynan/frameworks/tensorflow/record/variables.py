@@ -28,6 +28,7 @@ class Variable:
     name: str | None = None
     role: Role = "buffer"
     # As of its last write, or None if that is not known. TensorFlow copies on write, so holding it is a snapshot.
+    # A function stands for a value that is not held, and can be computed again: see `kernels.known`.
     value: Any = None
     set_at: OpSite | None = None
     origin: Finding | None = None  # why it holds non-finite values
@@ -41,20 +42,20 @@ class Variable:
 
     def norm(self) -> float:
         """The norm of an eager variable. Each value is measured once, however often it is asked for."""
-        key = compat.identity(self.current())
+        key = compat.identity(value := self.current())
         if self._measured[0] != key:
-            self._measured = key, kernels.norm(self.value)
+            self._measured = key, kernels.norm(value)
         return self._measured[1]
 
     def current(self) -> Any:
         if self.value is None:
             self.value = self.read()
-        return self.value
+        return self.read() if callable(self.value) else self.value
 
     def peek(self) -> Any:
-        """None if it is not initialized, or cannot be read."""
+        """What stands for the value from now on. None if it is not initialized, or cannot be read."""
         try:
-            return self.current()
+            return self.current() if self.value is None else self.value
         except (tf.errors.OpError, ValueError):
             return None
 
@@ -70,7 +71,7 @@ class Variable:
         if not self.floating or kernels.is_finite(self.current()):
             return False
         now = kernels.as_array(self.current())
-        if before is None or np.shape(kernels.as_array(before)) != now.shape:
+        if kernels.known(before) is None or kernels.as_array(before).shape != now.shape:
             return True
         with np.errstate(all="ignore"):
             return bool((~np.isfinite(now) & np.isfinite(kernels.as_array(before))).any())
