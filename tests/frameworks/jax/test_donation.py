@@ -78,7 +78,7 @@ def train(step, data):
 
 
 def stopped(step, data):
-    """The state that a stop leaves, and that of a plain run up to the bad step. Both without the key, which moves on."""
+    """The state that a stop leaves, and that of a plain run up to the bad step, less the key, which moves on."""
     state = start()
     with pytest.raises(whynan.NonFiniteError, match="log-of-zero") as raised, whynan.watch():
         for number, x in enumerate(data):
@@ -155,3 +155,13 @@ def test_a_program_whose_inputs_are_needed_in_every_step_is_not_run_twice(monkey
         for _ in range(80):
             w = step(w)
     assert (watched.findings, watched.steps, set(repeated)) == ([], 80, {0})
+
+
+def test_frozen_weights_are_let_go_with_the_state():
+    step = jax.jit(update, donate_argnums=0)
+    with whynan.watch():
+        frozen = jnp.array(batches()[0])
+        train(step, [frozen] * 4)
+        weak, frozen = weakref.ref(frozen), None
+        with whynan.ignore():  # which makes the open check
+            assert weak() is None

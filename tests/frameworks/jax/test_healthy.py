@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import whynan
-from support.jax_training import BAD_STEP, STEPS, STYLES, batches, start, update
+from support.jax_training import STEPS, STYLES, batches, start, update
 
 
 def squared_error(p, x):

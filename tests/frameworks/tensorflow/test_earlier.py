@@ -1,5 +1,7 @@
 """A `tf.function`'s variables are copied now and then, and their values before a failing step are computed again."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import tensorflow as tf
 import whynan
 from support.tensorflow import assert_same_bits, batches, stopped_by, verdict
 from whynan.frameworks.tensorflow import compat
+from whynan.frameworks.tensorflow.record import earlier
 from whynan.runtime import journal
 
 BAD_STEP = 9
@@ -123,3 +126,17 @@ def test_an_eager_write_that_spoils_a_weight_after_such_steps_is_undone():
     model, kept = build(), []
     assert stopped_by(program).cause == "singular-gradient"
     assert_same_bits(state_of(model), kept[-1])
+
+
+def test_the_journal_goes_with_the_model():
+    def calls():
+        gc.collect()
+        return sum(type(thing) is earlier._Call for thing in gc.get_objects())
+
+    others = calls()
+    with whynan.watch():
+        train(model := build(), 4)
+        assert calls() == others + 3
+        del model
+        gc.collect()
+        assert calls() == others

@@ -47,7 +47,9 @@ class JaxAdapter(Adapter):
         self.on_remove(self._drop_pending)
         session.diagnoser.annotators.append(drop_repeated_samples)
 
-    def before_donation(self, program: Program, run: Run, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
+    def before_donation(
+        self, program: Program, run: Run, inputs: Sequence[Any], donated: Sequence[bool]
+    ) -> Copies | None:
         return None if self._session.busy else self._this_thread().before_donation(program, run, inputs, donated)
 
     def on_call(self, program: Program, inputs: Sequence[Any], outputs: Sequence[Any], copies: Copies | None) -> None:
@@ -96,7 +98,9 @@ class _ThreadWatch:
         if jax.process_count() > 1:  # a call has begun, so asking starts no back end
             session.rank = jax.process_index()
 
-    def before_donation(self, program: Program, run: Run, inputs: Sequence[Any], donated: Sequence[bool]) -> Copies | None:
+    def before_donation(
+        self, program: Program, run: Run, inputs: Sequence[Any], donated: Sequence[bool]
+    ) -> Copies | None:
         """Keep the arrays that a call is about to consume. Settling what is pending first frees the last copy."""
         session, recorder, is_wanted = self._session, self.recorder, False
         with session.guard("looking at a donation"):

@@ -40,7 +40,9 @@ _ARGUMENTS = getattr(tree_util, "tracing_registry", tree_util.default_registry) 
 current_source = source_info_util.current  # gives the traceback and name stack that an equation made now would get
 no_source = source_info_util.new_source_info
 
-Copies = dict[int, Any]  # of the inputs that a run consumes, by the id of each: its values, or a function that gives them
+Copies = dict[
+    int, Any
+]  # of the inputs that a run consumes, by the id of each: its values, or a function that gives them
 Run = Callable[..., Sequence[Any]]  # a compiled program, from flat inputs to flat outputs
 
 

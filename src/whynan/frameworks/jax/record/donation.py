@@ -64,13 +64,13 @@ class Donations:
     def __init__(self) -> None:
         self._journal = Journal()
         self._results: list[weakref.ref[Any]] = []  # of the latest step
-        self._is_step = False  # the call under way is one
+        self._weight: int | None = None  # where the call under way gives one, if it is such a step
         self._has_run: weakref.WeakSet[Program] = weakref.WeakSet()
 
     def keep(self, program: Program, run: Callable[..., Any], inputs: Sequence[Any], donated: list[Any]) -> Copies:
         """Prepare for a call that consumes `donated`. `run` makes that call again, on other inputs."""
-        journal, gone, self._is_step = self._journal, set(map(id, donated)), _is_repeatable(program)
-        if self._is_step:
+        journal, gone, self._weight = self._journal, set(map(id, donated)), _weight_of(program)
+        if self._weight is not None:
             made, self._results = {id(weak()): position for position, weak in enumerate(self._results)}, []
             if len(gone & made.keys()) > len(gone) / 2 and not journal.is_resting():
                 return self._add(run, inputs, gone, made)
@@ -78,12 +78,15 @@ class Donations:
         # This may happen in every step, so the copy stays on the device once a run has shown that there is room.
         stays = program in self._has_run and _has_room(donated)
         self._has_run.add(program)
-        return dict(zip(map(id, donated), compat.copy_on_device(donated) if stays else map(_copy, donated), strict=True))
+        return dict(
+            zip(map(id, donated), compat.copy_on_device(donated) if stays else map(_copy, donated), strict=True)
+        )
 
     def note_results(self, outputs: Sequence[Any]) -> None:
-        """The call that `keep` was last told of has returned."""
-        if self._is_step:
+        """The call that `keep` was last told of has returned. If the program drops its weights, the journal ends."""
+        if self._weight is not None:
             self._results = list(map(weakref.ref, outputs))
+            self._results[self._weight] = weakref.ref(outputs[self._weight], lambda _: self._journal.end())
 
     def _add(self, run: Any, inputs: Sequence[Any], gone: set[int], made: dict[int, int]) -> Copies:
         """Add a step to the journal, with the batch of the one before. If there is no room, copy its state instead."""
@@ -145,16 +148,16 @@ def _outside(items: list[Any]) -> list[_Input]:
     return [item for item in items if type(item) is _Input and not item.is_copy]
 
 
-_repeatable: weakref.WeakKeyDictionary[Program, bool] = weakref.WeakKeyDictionary()
+_weights: weakref.WeakKeyDictionary[Program, int | None] = weakref.WeakKeyDictionary()
 
 
-def _is_repeatable(program: Program) -> bool:
-    """Whether it is a whole training step that does nothing but compute its results, and needs no other process."""
-    if program not in _repeatable:
+def _weight_of(program: Program) -> int | None:
+    """The position of a new weight among the results of a whole step that only computes, and in one process."""
+    if program not in _weights:
         plan = plan_program(program)
-        does_more = program.effects or any(primitives.calls_to_python(program.jaxpr.eqns))
-        _repeatable[program] = bool(plan and plan.weights) and not does_more and jax.process_count() == 1
-    return _repeatable[program]
+        does_more = program.effects or any(primitives.calls_to_python(program.jaxpr.eqns)) or jax.process_count() > 1
+        _weights[program] = plan.weights[0] if plan and plan.weights and not does_more else None
+    return _weights[program]
 
 
 def _size(values: Iterable[Any]) -> int:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,9 @@ class EarlierValues:
     """One thread's journal. A step goes into it if it writes the same variables as the step before."""
 
     def __init__(self) -> None:
+        self._forget()
+
+    def _forget(self, _: object = None) -> None:
         self._journal = Journal()
         self._written: list[Variable] = []
         self._state: Callable[[], dict[Variable, Tensor]] | None = None  # after the latest call
@@ -56,6 +60,7 @@ class EarlierValues:
         self._held = set(map(compat.identity, tensors))
         if not journal.has_room(size):
             given, self._state = variables, None
+            self._model = weakref.ref(args[max(variables)], self._forget)  # the journal must not outlive it
             for variable in written:
                 variable.value = variable.current()  # which frees the last copy
             with journal.copying(_size(variable.value for variable in written)):

@@ -54,7 +54,8 @@ class Interpreter:
             try:
                 value = self._before.get(variable)
                 content: Slot | Missing = Slot(
-                    tf.convert_to_tensor(variable.current() if value is None else kernels.known(value)), variable.source()
+                    tf.convert_to_tensor(variable.current() if value is None else kernels.known(value)),
+                    variable.source(),
                 )
             except (tf.errors.OpError, ValueError):
                 content = Missing(f"the variable {variable.name} could not be read")
