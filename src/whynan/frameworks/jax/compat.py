@@ -249,6 +249,12 @@ def replace_contents(array: Any, values: Any) -> None:
     array._replace_with(fitted)
 
 
+@functools.partial(jax.jit, donate_argnums=0)
+def free(array: Any) -> Any:
+    """Give up an array's memory, by donating it. JAX 0.12 would not replace the contents of one that was deleted."""
+    return array + array
+
+
 def all_processes_reach(name: str, seconds: int) -> bool:
     """Wait for the others at JAX's coordination service, which leaves the program's collectives alone."""
     try:

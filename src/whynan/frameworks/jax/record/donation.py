@@ -128,7 +128,7 @@ class Donations:
         parked = [(array, _copy(array)) for array in live if not array.is_deleted()]
         try:
             for array, _ in parked:
-                array.delete()
+                compat.free(array)
             yield
         finally:
             for array, values in parked:
