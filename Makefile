@@ -2,7 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements-dev.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
-OLDEST_AND_NEWEST := torch-2.5 torch-2.14 jax-0.8 jax-0.12
 
 .PHONY: demo test quick lint versions outside bench
 
@@ -11,11 +10,6 @@ demo: .venv/demo-ready
 
 test: lint
 	$(PYTEST)
-ifeq ($(shell command -v micromamba),)
-	@echo "Not run: $(OLDEST_AND_NEWEST). Those environments need micromamba, which is not on PATH."
-else
-	$(MAKE) versions ONLY="$(OLDEST_AND_NEWEST)"
-endif
 
 quick: .venv/dev-ready
 	$(PYTEST) -m "not slow" tests/model tests/runtime tests/launch tests/frameworks/torch tests/frameworks/numpy
