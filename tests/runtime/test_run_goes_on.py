@@ -10,6 +10,7 @@ pytest.importorskip("torch")
 EVALUATES = """
 import torch
 model = torch.nn.Linear(2, 1)
+torch.nn.init.ones_(model.weight)  # its output is all -inf then, which looks like a mask and is none
 with torch.no_grad():
     loss = torch.nn.functional.mse_loss(model(torch.zeros(3, 2).log()), torch.ones(3, 1))
     print("loss", loss.item())

@@ -195,7 +195,7 @@ def _is_deliberate_source(value: Value, array: Array) -> bool:
     source = value.source
     if source is None or source.role == "constant":
         return True
-    if source.origin is not None or source.role == "weight":
+    if source.origin is not None or source.role in ("weight", "output"):
         return False
     is_additive_mask = not array[array != -np.inf].any()
     return is_additive_mask or (source.role == "buffer" and not np.isnan(array).any())
