@@ -13,7 +13,7 @@ from whynan.cli import main
 from whynan.fixes import diffs
 from whynan.launch import trying
 from whynan.launch.collector import Collector
-from whynan.model.finding import Finding, Fix, Report
+from whynan.model.finding import Coverage, Finding, Fix, Report
 from whynan.reports import storage
 
 OLD = 'x = load("https://host.invalid/x.npy?sig=MADE_UP_SECRET").log()\n'
@@ -140,7 +140,8 @@ def test_the_patch_of_a_note_is_not_offered_for_an_error(script):
     ],
 )
 def test_the_status_of_a_run_or_a_check_that_went_on(tmp_path, is_check, strict, level, status):
-    storage.write_json(tmp_path / "1.json", Report(findings=[curable(level)], watched=["torch"]))
+    coverage = Coverage(steps=1) if is_check else None
+    storage.write_json(tmp_path / "1.json", Report(findings=[curable(level)], watched=["torch"], coverage=coverage))
     assert Collector([], tmp_path, None, None, is_check).close(0, strict=strict) == status
 
 

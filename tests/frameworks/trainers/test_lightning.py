@@ -76,13 +76,13 @@ def fit(model=Model, **options):
     weights = nn.utils.parameters_to_vector(model.parameters()).tolist()
 """
 SCALED = "plugins=L.pytorch.plugins.MixedPrecision('16-mixed', 'cpu', torch.amp.GradScaler('cpu', init_scale=8.0))"
-STYLES = {  # and the updates that are made before the sixth batch
+STYLES = {  # and the steps that are made before the sixth batch
     "": 5,
     "precision='bf16-mixed', gradient_clip_val=0.5": 5,
     "precision='bf16-true'": 5,
     "precision='64-true'": 5,
     "accumulate_grad_batches=4": 1,
-    "Manual": 10,
+    "Manual": 5,  # two optimizers after one backward pass make one step
     SCALED: 5,
 }
 ZERO_COUNT, BLANK_SAMPLE = "counts[42] = 0\n", "x[42] = 0\n"
