@@ -10,7 +10,7 @@ from pathlib import Path
 
 from whynan.launch.merge import merge
 from whynan.model.errors import InputError
-from whynan.model.finding import Coverage, Report
+from whynan.model.finding import OWN_FAILURE, Coverage, Report
 from whynan.model.framework import FRAMEWORKS
 from whynan.reports.kept import Keeper
 from whynan.reports.live import LivePrinter
@@ -88,7 +88,7 @@ class Collector:
         except Exception as error:
             if os.environ.get("WHYNAN_DEBUG"):
                 raise
-            warning = f"whynan failed while showing a finding: {type(error).__name__}: {error}"
+            warning = f"{OWN_FAILURE} showing a finding: {type(error).__name__}: {error}"
             self._own.warnings = list(dict.fromkeys([*self._own.warnings, warning]))
 
     def _gather(self) -> Report:
@@ -113,7 +113,7 @@ class Collector:
 
 def _has_looked(report: Report, coverage: Coverage) -> bool:
     """Whether a check has searched a step, and nothing in whynan has failed."""
-    has_failed = any(warning.startswith("whynan failed") for warning in report.warnings)
+    has_failed = any(warning.startswith(OWN_FAILURE) for warning in report.warnings)
     return bool(coverage.steps) and not (has_failed or report.unwatched)
 
 

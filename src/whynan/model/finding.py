@@ -14,6 +14,7 @@ Level = Literal["error", "warning", "note"]
 LEVELS: tuple[Level, ...] = get_args(Level)  # the gravest first
 UNKNOWN = "unknown"  # the cause of a finding whose origin whynan could not tell
 MADE = "the value is made"  # the label of a related line
+OWN_FAILURE = "whynan failed while"  # begins each warning about an error inside whynan
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from whynan.model.finding import Finding, NonFiniteError, Report
+from whynan.model.finding import OWN_FAILURE, Finding, NonFiniteError, Report
 from whynan.model.history import History
 from whynan.model.options import Options
 from whynan.model.step import SoundSteps
@@ -69,7 +69,7 @@ class WatchedRun:
     def internal_error(self, doing: str, error: Exception) -> None:
         if belongs_to_program(error) or os.environ.get("WHYNAN_DEBUG"):
             raise error
-        self.warn(f"whynan failed while {doing}, and the program went on: {type(error).__name__}: {error}")
+        self.warn(f"{OWN_FAILURE} {doing}, and the program went on: {type(error).__name__}: {error}")
 
     def flush(self) -> None:
         self._published_at = time.monotonic()
