@@ -12,12 +12,14 @@ import torch
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 __all__ = ["TorchDispatchMode"]
 
 MODULE_CALL = "_call_impl"  # the frame under `Module.__call__`, which calls the hooks and `forward`
-CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"  # in `torch.utils.checkpoint`
+_STEPS = "_checkpoint_without_reentrant_generator"  # from PyTorch 2.14 on, it only passes the call on
+CHECKPOINT_STEPS = f"{_STEPS}_impl" if hasattr(checkpoint, f"{_STEPS}_impl") else _STEPS
 LOSS_MODULE: type = torch.nn.modules.loss._Loss
 
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
