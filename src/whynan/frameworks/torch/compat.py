@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 from torch.utils import checkpoint
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 __all__ = ["TorchDispatchMode"]
