@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,8 @@ class _NumpyAdapter(Adapter):
         self._training: Training | None = None
         self._has_stepped_aside = False
         self._cleared: set[str] = set()  # files that use no other framework
+        stack = () if session.exits else traceback.walk_stack(sys._getframe())
+        self._block_start = [(frame.f_code, line) for frame, line in stack]
         self._printing = Adapter()
         self.on_remove(self._printing.remove)
         if self._is_ours(source.user_frame()):
@@ -51,7 +54,7 @@ class _NumpyAdapter(Adapter):
         if self._training is None:
             from whynan.frameworks.numpy.detect.training import Training
 
-            self._training = Training(self._session)
+            self._training = Training(self._session, self._block_start)
             self.on_remove(self._training.feedback.stop)
         return self._training
 

@@ -29,6 +29,8 @@ _TIMES = 8  # in a row. Fewer could be a run of gaps in the data
 _MISSES = 3  # a NaN may take a few passes to spread
 _PATIENCE = 5000  # calls and lines to wait for the NaN to come back
 
+Lines = list[tuple[CodeType, int]]  # a stack, without its frames
+
 
 @dataclass(eq=False)
 class _Wait:
@@ -44,8 +46,10 @@ class _Wait:
 
 
 class Feedback:
-    def __init__(self, session: Session, came_back: Callable[[Birth, ast.AST, FrameType], None]) -> None:
-        self._session, self._came_back = session, came_back
+    def __init__(
+        self, session: Session, block_start: Lines, came_back: Callable[[Birth, ast.AST, FrameType], None]
+    ) -> None:
+        self._session, self._block_start, self._came_back = session, block_start, came_back
         self._waits: list[_Wait] = []
         self._patience = 0
         self._tracer = compat.tracing(self._trace)
@@ -55,13 +59,18 @@ class Feedback:
 
         Without columns, as on Python 3.10, the op's operands cannot be told from a running total beside them.
         """
-        outermost = next((place for place in reversed(stack) if place.loops), None)
+        loops = ((place.frame, loop) for place in reversed(stack) for loop in place.loops)
+        outermost, loop = next((pair for pair in loops if not self._holds_the_block(*pair)), (None, None))
         if outermost is None or birth.location.column is None or sys.gettrace() not in (None, self._tracer):
             return
-        self._waits.append(_Wait(birth, stack[0].frame.f_code, outermost.loops[0], outermost.frame))
+        self._waits.append(_Wait(birth, stack[0].frame.f_code, loop, outermost))
         self._patience = _PATIENCE
-        stack[0].frame.f_trace = outermost.frame.f_trace = self._tracer
+        stack[0].frame.f_trace = outermost.f_trace = self._tracer
         sys.settrace(self._tracer)
+
+    def _holds_the_block(self, frame: FrameType, loop: Any) -> bool:
+        """Whether a loop lies around the `watch` block, so that it cannot go round while whynan watches."""
+        return any(code is frame.f_code and loop.lineno <= line <= loop.end_lineno for code, line in self._block_start)
 
     def stop(self) -> None:
         self._waits = []

@@ -22,7 +22,7 @@ import numpy as np
 
 from whynan import source
 from whynan.frameworks.numpy import compat
-from whynan.frameworks.numpy.detect.feedback import Feedback
+from whynan.frameworks.numpy.detect.feedback import Feedback, Lines
 from whynan.frameworks.numpy.detect.printing import NON_FINITE, non_finite_numbers
 from whynan.frameworks.numpy.record import births, calls
 from whynan.frameworks.numpy.record.births import Birth, Place, Sighting
@@ -44,7 +44,7 @@ _ABOUT_NUMBERS = re.compile(r"(?<![a-z])(nans?|infs?|infinity|finite)(?![a-z])",
 
 
 class Training:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, block_start: Lines) -> None:
         self._session = session
         self._process = os.getpid()
         self._counts: Counter[Hashable] = Counter()
@@ -53,7 +53,7 @@ class Training:
         self._explained: dict[Hashable, tuple[Hashable, Origin | None]] = {}  # by the place that prints
         self._results: dict[Hashable, Origin] = {}  # of the places whose latest line was not finite, oldest first
         self._is_spoiled = False  # that has been reported, and from here on everything is NaN
-        self.feedback = Feedback(session, self._on_feedback)
+        self.feedback = Feedback(session, block_start, self._on_feedback)
 
     def on_error(self, error: str, ufunc: str, frame: FrameType, user: FrameType) -> None:
         """NumPy has just made a NaN or an infinity in `frame`, which is `user` or a library's that it has called."""
