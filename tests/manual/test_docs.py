@@ -68,7 +68,7 @@ def test_the_readmes_commands_work_in_their_order(tmp_path):
     for words in commands(ROOT / "README.md"):
         words = [part for word in words for part in (launcher if word == "torchrun" else [word])]
         statuses.append(execute([WHYNAN, *words], tmp_path).status)
-    assert statuses == [3, 3, 3, 0, 3, 0, 0, 0]  # the patch has cured the program by the time that torchrun runs it
+    assert statuses == [3, 3, 3, 3, 0, 3, 0, 0, 0]  # the patch has cured the program before torchrun runs it
 
 
 NUMPY_FIT = """
