@@ -57,7 +57,7 @@ def _merge_coverage(parts: list[Coverage]) -> Coverage | None:
         name: [*dict.fromkeys(text for part in parts for text in getattr(part, name))]
         for name in ("gaps", "notes", "unproven")
     }
-    return dataclasses.replace(max(parts, key=lambda part: part.ops), **texts)
+    return dataclasses.replace(max(parts, key=lambda part: (part.ops, part.steps)), **texts)
 
 
 def _merge_alerts(alerts: list[Alert]) -> list[Alert]:
